@@ -1,0 +1,1 @@
+"""Speed ratios and statistical studies. Run one with ``python -m benchmarks.NAME``."""

@@ -1,0 +1,38 @@
+"""Time rivals in turns, so that a change in the machine's load falls on all of them."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+
+def once(work: Callable[[], object]) -> float:
+    """Seconds that one call takes."""
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def race(*rivals: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> list[float]:
+    """Median seconds for a call of each rival, after one call to warm up.
+
+    In each round a rival is called for about `turn` seconds, and at least once.
+    """
+    repeats = [max(1, int(turn / once(rival))) for rival in rivals]
+    samples: list[list[float]] = [[] for _ in rivals]
+    for _ in range(rounds):
+        for rival, count, times in zip(rivals, repeats, samples, strict=True):
+            times.extend(once(rival) for _ in range(count))
+    return [statistics.median(times) for times in samples]
+
+
+def duration(seconds: float) -> str:
+    """Three digits and a unit."""
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table, each row as soon as it is known."""
+    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()
