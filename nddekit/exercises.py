@@ -1,0 +1,134 @@
+"""Exercises that check themselves.
+
+An exercise is four cells: the task, a code cell in which the reader replaces ``...``, a code cell
+that starts with ``# Check`` and ends in a call of `check`, and the solution, folded in Markdown::
+
+    <details><summary>Solution</summary>
+
+    ```python
+    slope = -1
+    ```
+
+    </details>
+
+The notebook tests run each solution against its check.
+"""
+
+import html
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+_LOOKS = {
+    "unattempted": ("Not tried yet.", "#999999"),
+    "mistake": ("Nearly.", "#E69F00"),
+    "wrong": ("Not yet.", "#D55E00"),
+    "right": ("Right.", "#009E73"),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """What `check` found: `status` is "unattempted", "mistake", "wrong" or "right"."""
+
+    status: str
+    message: str
+
+    def __repr__(self) -> str:
+        return f"{_LOOKS[self.status][0]} {self.message}".strip()
+
+    def _repr_html_(self) -> str:
+        title, colour = _LOOKS[self.status]
+        style = f"border-left: 4px solid {colour}; background: {colour}1f; padding: 6px 10px"
+        return f'<div style="{style}"><b>{title}</b> {html.escape(self.message)}</div>'
+
+
+class _Unattempted(BaseException):
+    """Passes through any library code that a probe calls."""
+
+
+def check(
+    answer: Any,
+    right: Any,
+    mistakes: Mapping[str, Any] | None = None,
+    *,
+    probe: Callable[[Any], Any] | None = None,
+    hint: str = "",
+    praise: str = "",
+    tol: float = 1e-3,
+) -> Verdict:
+    """Judge a reader's answer. An error in their code becomes a verdict, so Run All goes on.
+
+    Parameters
+    ----------
+    answer
+        A value or a function. It is unattempted while it is, holds or returns ``...`` or None.
+    right
+        The right result (numbers, a string or a SymPy expression), or a test that takes the result.
+    mistakes
+        What to say, mapped to the result (or the test) that reveals each known mistake.
+    probe
+        Turns the answer into the result that is judged, as in ``lambda f: f(2.0)``.
+    hint, praise
+        Shown after an unknown mistake, and after the right answer.
+    tol
+        Numbers match within this fraction of the largest expected entry.
+
+    Examples
+    --------
+    >>> check(..., -1.0)
+    Not tried yet. Replace ... above, then run that cell and this one.
+    >>> check(lambda y: y, -2.0, {"Mind the sign.": 2.0}, probe=lambda f: f(2.0))
+    Nearly. Mind the sign.
+    >>> check(-1, -1.0)
+    Right.
+    """
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        return _attempted(answer(*args, **kwargs))
+
+    try:
+        is_function = type(answer) is type(attempt)
+        result = attempt if is_function else _attempted(answer)
+        if probe is not None:
+            result = probe(result)
+        if _matches(result, right, tol):
+            return Verdict("right", praise)
+        for message, mistake in (mistakes or {}).items():
+            if _matches(result, mistake, tol):
+                return Verdict("mistake", message)
+    except _Unattempted:
+        return Verdict("unattempted", "Replace ... above, then run that cell and this one.")
+    except Exception as error:
+        return Verdict("wrong", f"Trying your answer raised {type(error).__name__}: {error}")
+    return Verdict("wrong", hint)
+
+
+def _attempted(value: Any) -> Any:
+    parts = value.values() if isinstance(value, dict) else value
+    for part in parts if isinstance(value, dict | list | tuple) else [value]:
+        if part is ... or part is None:
+            raise _Unattempted
+    return value
+
+
+def _matches(result: Any, expected: Any, tol: float) -> bool:
+    if isinstance(expected, sympy.Expr):
+        return sympy.simplify(sympy.nsimplify(result - expected, rational=True)) == 0
+    if callable(expected):
+        return bool(expected(result))
+    if isinstance(expected, str | bool):
+        return str(result).strip().lower() == str(expected).lower()
+    got, want = _numbers(result), _numbers(expected)
+    scale = np.abs(want).max() or 1.0
+    return got.shape == want.shape and bool(np.abs(got - want).max() <= tol * scale)
+
+
+def _numbers(value: Any) -> np.ndarray:
+    if isinstance(value, list | tuple):
+        return np.array([_numbers(part) for part in value]).squeeze()
+    return np.asarray(value.tolist() if torch.is_tensor(value) else value, dtype=float).squeeze()
