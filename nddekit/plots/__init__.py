@@ -1,0 +1,5 @@
+"""Pictures. Each function draws on `ax`, or on a new figure, and returns the Axes."""
+
+from nddekit.plots.style import COLOURS, CYCLE, array, axes, role, subplots, symbol, text, use
+
+__all__ = ["COLOURS", "CYCLE", "array", "axes", "role", "subplots", "symbol", "text", "use"]
