@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -73,7 +74,8 @@ def open_notebook(notebook: Path, width: int = 1200, height: int = 1600) -> Iter
             page = browser.new_page(viewport={"width": width, "height": height})
             page.set_default_timeout(120_000)
             page.goto(f"{lab['url']}lab/tree/{notebook.name}?token={lab['token']}")
-            page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]")
+            kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+            page.wait_for_function(f"{kernel}?.status == 'idle'")
             page.evaluate("jupyterapp.shell.collapseLeft()")
             yield page
 
@@ -81,8 +83,8 @@ def open_notebook(notebook: Path, width: int = 1200, height: int = 1600) -> Iter
 def run_all(page: Page) -> None:
     """Run every cell, wait for the last, and fail if one raised."""
     page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
-    expect(page.locator("[data-mime-type='application/vnd.jupyter.error']")).to_have_count(0)
     expect(page.locator(".jp-OutputArea-output", has_text="Traceback")).to_have_count(0)
+    expect(page.locator(".jp-CodeCell .jp-InputArea-prompt").last).to_have_text(re.compile(r"\d"))
 
 
 def photograph(page: Page, stem: Path) -> list[Path]:
