@@ -149,9 +149,9 @@ def slider(name: str, low: float, high: float, value: float) -> ipywidgets.Float
             f"the slider for {name} would run from {low} to {high} and start at {value}; "
             "give a finite range, low before high, that holds the starting value"
         )
-    step = 10.0 ** np.floor(np.log10((high - low) / 200))
-    look = {"description": symbol(name), "readout_format": ".4~g"}
-    return ipywidgets.FloatSlider(value, min=low, max=high, step=step, **look)
+    places = -int(np.floor(np.log10((high - low) / 200)))
+    look = {"description": symbol(name), "readout_format": f".{max(places, 0)}f"}
+    return ipywidgets.FloatSlider(value, min=low, max=high, step=10.0**-places, **look)
 
 
 class LiveFigure(Live):
