@@ -1,0 +1,93 @@
+"""Real time series to learn delays from.
+
+The lynx series ships with the package. The others are downloaded on first use into a cache
+folder, which the environment variable ``NDDEKIT_DATA`` overrides. It may be read-only once filled.
+"""
+
+from pathlib import Path
+
+import pandas as pd
+import pooch
+
+from nddekit.reader import read
+
+__all__ = ["blowflies", "download", "heater", "lynx", "missing"]
+
+_SOURCES = {  # file: (address, SHA-256)
+    "blowflies.csv": (
+        "https://raw.githubusercontent.com/kingaa/pomp/"
+        "a5fec2ae7959d292be2717db6d1858c50715aa02/data/blowflies.csv",
+        "be3b4dffae2486ad2f4d37bfbf53103829a197caed1da7c367d7c212d1b6f70a",
+    ),
+    "data_step_test.csv": (
+        "https://raw.githubusercontent.com/APMonitor/arduino/"
+        "f36e65a70dd7122d1829883899e40e56bf6c4279/"
+        "2_Regression/1st_order_SISO/SciPy_solution/data_step_test.csv",
+        "f3370c07bde8546ce5e3205c0e61e32a0b4cb422ffd3d54a4c23f8a80857b731",
+    ),
+}
+
+
+def lynx() -> pd.DataFrame:
+    """Lynx trapped in the Mackenzie River district of Canada: `year` (1821-1934) and `count`.
+
+    From Brockwell and Davis, *Time Series: Theory and Methods* (1991), series G, as distributed
+    with R. See Campbell and Walker, J. R. Statist. Soc. A 140 (1977).
+
+    >>> lynx().shape
+    (114, 2)
+    """
+    return read(Path(__file__).with_name("lynx.csv"))
+
+
+def blowflies(experiment: int = 1) -> pd.DataFrame:
+    """Adult sheep blowflies in one of Nicholson's four laboratory populations: `day` and `count`.
+
+    From Nicholson, Aust. J. Zool. 2 (1954) and Cold Spring Harb. Symp. Quant. Biol. 22 (1957),
+    as distributed with the R package pomp (GPL-3). Some counts are 0, experiment 1 lacks
+    day 109, and experiment 4 changes character after day 400.
+    """
+    if experiment not in (1, 2, 3, 4):
+        raise ValueError(f"experiment is {experiment!r}, but must be 1, 2, 3 or 4.")
+    table = read(_fetch("blowflies.csv"))
+    return table.loc[table["set"] == experiment, ["day", "count"]].reset_index(drop=True)
+
+
+def heater() -> pd.DataFrame:
+    """A step test of a small heater: `time`, `command` and `temperature`.
+
+    From APMonitor's Temperature Control Lab (Apache-2.0). The source states no units; the values
+    suggest seconds and kelvin.
+    """
+    return read(_fetch("data_step_test.csv")).set_axis(["time", "command", "temperature"], axis=1)
+
+
+def download() -> list[Path]:
+    """Fill the cache, for work offline, and return the paths of its files."""
+    return [_fetch(name) for name in _SOURCES]
+
+
+def missing() -> list[str]:
+    """Names of the files that are not in the cache. Never uses the network."""
+    return [name for name in _SOURCES if not (_cache().abspath / name).is_file()]
+
+
+def _cache() -> pooch.Pooch:
+    return pooch.create(
+        pooch.os_cache("nddekit"),
+        base_url="",
+        env="NDDEKIT_DATA",
+        urls={name: url for name, (url, _) in _SOURCES.items()},
+        registry={name: digest for name, (_, digest) in _SOURCES.items()},
+    )
+
+
+def _fetch(name: str) -> Path:
+    cache = _cache()
+    try:
+        return Path(cache.fetch(name))
+    except OSError as error:
+        raise OSError(
+            f"Could not download {name} into {cache.abspath} ({error}). Save {cache.get_url(name)} "
+            "there yourself, or point NDDEKIT_DATA at a folder that holds it or can be written."
+        ) from error

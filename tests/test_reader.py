@@ -1,0 +1,170 @@
+from datetime import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nddekit import reader
+from nddekit.reader import read
+
+CLEAN = "date,count,temp\n2024-01-02,1200,20.5\n2024-01-13,980,-3.25\n2024-02-01,12500,\n"
+DATES = [datetime(2024, 1, 2), datetime(2024, 1, 13), datetime(2024, 2, 1)]
+NUMBERS = [[1200, 20.5], [980, -3.25], [12500, np.nan]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def dated(spelling):
+    text = CLEAN
+    for date in DATES:
+        text = text.replace(f"{date:%Y-%m-%d}", date.strftime(spelling))
+    return text
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **options):
+        (tmp_path / "a.csv").write_bytes(text.encode(options.get("encoding", "utf-8")))
+        return read(tmp_path / "a.csv", **options)
+
+    return load
+
+
+def assert_clean(table, names=("date", "count", "temp")):
+    assert tuple(table.columns) == names
+    assert list(table[names[0]]) == DATES
+    np.testing.assert_array_equal(table.iloc[:, 1:].to_numpy(), NUMBERS)
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "aligned with spaces": CLEAN.replace(",", "   "),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1200", "1.200").replace("12500", "12.500"),
+    "thousands commas": CLEAN.replace("1200", '"1,200"').replace("12500", '"12,500"'),
+    "no-break spaces": GERMAN.replace("12500", "12\xa0500"),
+    "typographic minus": CLEAN.replace("-3", "−3"),
+    "missing spelt out": CLEAN.replace("12500,", "12500,N/A"),
+    "capitals": CLEAN.upper(),
+    "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title": "Pond 3, north side\n\n" + CLEAN,
+    "title with no gap": "Pond 3, north side, May, June\n" + CLEAN,
+    "export details": "Exported,2024-03-01\nRate,10\n" + CLEAN,
+    "commented header": "# " + CLEAN,
+    "units": CLEAN.replace("temp\n", "temp\n(day),(1),(°C)\n"),
+    "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
+    "empty columns": "".join(f",{line},\n" for line in CLEAN.splitlines()),
+    "totals and a note": CLEAN + "Total,14680,17.25\n\nCounted at noon\n",
+    **{
+        spelling: dated(spelling)
+        for spelling in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%Y%m%d")
+    },
+}
+
+
+@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(load, text):
+    assert_clean(load(text))
+
+
+@pytest.mark.parametrize("title", ["", "Pond\n", "Pond 3\n\n"])
+def test_without_a_header_no_row_is_lost(load, title):
+    assert_clean(load(title + CLEAN.split("\n", 1)[1]), ("column_1", "column_2", "column_3"))
+
+
+JANUARY, FEBRUARY = datetime(2024, 1, 2), datetime(2024, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "option", "first"),
+    [
+        ("t,x\n01/02/2024,1\n", "Line 2.*01/02/2024.*dayfirst", {"dayfirst": True}, FEBRUARY),
+        ("t,x\n01/02/2024,1\n", "day or the month", {"dayfirst": False}, JANUARY),
+        ("t;x\n1.234;1\n", "Line 2.*1.234.*decimal=", {"decimal": ","}, 1234),
+        ("t;x\n1,234;1\n", "decimals or thousands", {"decimal": ","}, 1.234),
+        ("mass\n1,5\n2,5\n", "decimal commas", {"separator": ";"}, 1.5),
+        ("t,x\ns,m\n7,1\n", "Line 2.*line 1.*header=", {"header": 1}, 7),
+        ("t,25,37\n7,1,2\n8,3,4\n", "Line 1.*header=", {"header": 1}, 7),
+    ],
+)
+def test_ambiguity_is_named_and_an_option_settles_it(load, text, message, option, first):
+    with pytest.raises(ValueError, match=message):
+        load(text)
+    assert load(text, **option).iloc[0, 0] == first
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no numbers"),
+        ("t,x\n", "no numbers"),
+        ("t,x\n0,1\n\n1,<2\n2,3\n", "Line 4, column 'x': '<2' is not a number"),
+        ("t,x\n0,about 1\n1,2\n2,3\n", "Line 2.*about 1"),
+        ("t;x\n0;1.5\n1;2,5\n2;3.5\n", "Line 3.*'2,5'"),
+        ("t,x\n0,1,5\n1,2,5\n", "decimal commas"),
+        ("t,x\n13/01/2024,1\n01/14/2024,2\n", "Line 3.*other order"),
+        ("t,x\n24-01-01,1\n24-01-02,2\n", "start with the year"),
+        ("t,x\n13/1/68,1\n14/1/69,2\n", "century"),
+        ("t,x\n2023-02-29,1\n", "not in the calendar"),
+        ("t,x\n12:30,1\n", "h:mm:ss"),
+        ("x,x\n0,1\n", "two columns 'x'"),
+    ],
+)
+def test_a_faulty_file_gets_a_message_that_names_the_cause(load, text, message):
+    with pytest.raises(ValueError, match=message):
+        load(text)
+
+
+def test_clock_times_offsets_labels_and_names_that_differ_by_case(load):
+    table = load(
+        "t,T,Site,When\n0:00:01.5,20,north,2024-03-31T01:30+01:00\n"
+        "25:00:00,21,south,2024-03-31T03:30+02:00\n"
+    )
+    assert list(table.columns) == ["t", "T", "site", "when"]
+    assert list(table["t"].dt.total_seconds()) == [1.5, 90000]
+    assert list(table["site"]) == ["north", "south"]
+    assert table["when"].diff()[1] == pd.Timedelta(hours=1)
+
+
+def test_another_encoding_is_an_option(load):
+    assert list(load("t;°C\n0;1,5\n", encoding="cp1252")["°c"]) == [1.5]
+
+
+def test_a_workbook_reads_like_the_text_file(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Pond")
+    for row in [["Pond 3"], [], ["Date", "Count", "Temp"], [DATES[0], 1200, 20.5], []]:
+        sheet.append(row)
+    sheet.append([DATES[1], "980", -3.25])
+    sheet.append([DATES[2], 12500, "#DIV/0!"])
+    book.create_sheet().append([1.234, "2,5"])
+    book.save(tmp_path / "a.XLSX")
+    assert_clean(read(tmp_path / "a.XLSX", sheet="Pond"))
+    assert read(tmp_path / "a.XLSX", sheet=2).to_numpy().tolist() == [[1.234, 2.5]]
+    with pytest.raises(ValueError, match="sheet="):
+        read(tmp_path / "a.XLSX")
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS"])
+def test_a_file_past_the_limit_is_refused(load, monkeypatch, limit):
+    monkeypatch.setattr(reader, limit, 10)
+    with pytest.raises(ValueError, match="the limit is 10"):
+        load(CLEAN)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    st.lists(st.tuples(*[st.floats(allow_nan=False)] * 2), min_size=1, max_size=5),
+    st.sampled_from([",.", ";,", ";.", "\t,", " .", "|."]),
+    st.booleans(),
+)
+def test_what_pandas_writes_comes_back_exactly(tmp_path_factory, rows, marks, header):
+    path = tmp_path_factory.mktemp("table") / "a.txt"
+    frame = pd.DataFrame([*rows, (0.5, 0.25)], columns=["t", "x"])
+    frame.to_csv(path, sep=marks[0], decimal=marks[1], header=header, index=False)
+    np.testing.assert_array_equal(read(path), frame)
