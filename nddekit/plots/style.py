@@ -1,5 +1,6 @@
 """The one look of the course: colours by role, from the colour-blind-safe set of Okabe and Ito."""
 
+import re
 import unicodedata
 from typing import Any
 
@@ -98,6 +99,7 @@ def symbol(name: str) -> str:
     >>> symbol("tau"), symbol("lambda_"), symbol("tau2"), symbol("rate")
     ('τ', 'λ', 'τ₂', 'rate')
     """
+    name = re.sub(r"^delays\[?(\d*)\]?$", r"tau\1", name)  # an nk.DDE's
     stem = name.rstrip("0123456789")
     index = name[len(stem) :].translate(str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉"))
     letter = stem.rstrip("_").replace("lambda", "lamda")  # Unicode's spelling

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import ipywidgets
 import numpy as np
 from IPython import get_ipython
+from ipywidgets import FloatSlider
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -58,10 +59,11 @@ class Live:
     `advance`, which subclasses provide, so nothing else touches a model or the figure.
     """
 
+    screen: Screen
     _running: ClassVar[dict["Live", tuple[object, int]]] = {}
 
-    def __init__(self, screen: Screen, controls: Sequence[ipywidgets.Widget], title: str) -> None:
-        self.screen, self.title = screen, title
+    def __init__(self, controls: Sequence[ipywidgets.Widget], title: str) -> None:
+        self.title = title
         self.busy = False  # whether `advance` has work of its own
         self.error: Exception | None = None
         self.image = ipywidgets.Image(format="jpeg", layout={"max_width": "100%"})
@@ -95,7 +97,8 @@ class Live:
     def frame(self) -> None:
         """Compute and draw one frame."""
         waiting = [self._inbox.popitem() for _ in range(len(self._inbox))]
-        self.picture = self.screen.draw(self.advance(dict(reversed(waiting))))
+        artists = self.advance(dict(reversed(waiting)))
+        self.picture = self.screen.draw(artists)
         self.image.value = _encode(self.picture, "jpeg", quality=90, subsampling=0)
 
     async def _run(self) -> None:
@@ -142,8 +145,8 @@ class Live:
         return self.widget._repr_mimebundle_() | {"text/plain": repr(self), "image/png": png}
 
 
-def slider(name: str, low: float, high: float, value: float) -> ipywidgets.FloatSlider:
-    """A slider with 200 to 2,000 round steps, which reports while it is dragged."""
+def scale(name: str, low: float, high: float, value: float) -> dict[str, Any]:
+    """The traits of a slider with 200 to 2,000 round steps."""
     if not (np.isfinite([low, high]).all() and low < high and low <= value <= high):
         raise ValueError(
             f"the slider for {name} would run from {low} to {high} and start at {value}; "
@@ -151,7 +154,16 @@ def slider(name: str, low: float, high: float, value: float) -> ipywidgets.Float
         )
     places = -int(np.floor(np.log10((high - low) / 200)))
     look = {"description": symbol(name), "readout_format": f".{max(places, 0)}f"}
-    return ipywidgets.FloatSlider(value, min=low, max=high, step=10.0**-places, **look)
+    return look | {"min": low, "max": high, "step": 10.0**-places, "value": value}
+
+
+def follow(view: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
+    """Limits that hold `values`. They seldom change, because each change costs a full redraw."""
+    low, high = np.nanmin(values), np.nanmax(values)
+    size = max(high - low, 1e-6 * abs(high)) or 1.0
+    if view[0] <= low and high <= view[1] and 0 < view[1] - view[0] < 4 * size:
+        return view
+    return low - size / 5, high + size / 5
 
 
 class LiveFigure(Live):
@@ -182,14 +194,16 @@ class LiveFigure(Live):
     def __init__(
         self, figure: Figure, update: Callable[..., Iterable[Artist]], sliders: dict[str, Any]
     ) -> None:
-        self.update = update
+        self.update, self.screen = update, Screen(figure)
         self.sliders = {
-            name: given if isinstance(given, ipywidgets.Widget) else slider(name, *given)
+            name: given
+            if isinstance(given, ipywidgets.Widget)
+            else FloatSlider(**scale(name, *given))
             for name, given in sliders.items()
         }
         self.values = {name: control.value for name, control in self.sliders.items()}
         title = "Sliders for " + ", ".join(map(symbol, sliders))
-        super().__init__(Screen(figure), list(self.sliders.values()), title)
+        super().__init__(list(self.sliders.values()), title)
         for name, control in self.sliders.items():
             self.watch(name, control)
         self.frame()

@@ -1,0 +1,131 @@
+"""The loss over a grid of one or two parameters."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nddekit import parameters
+from nddekit.equation import EquationModel
+from nddekit.errors import SolveError
+from nddekit.objective import Loss, Objective, as_float64
+from nddekit.progress import progress
+from nddekit.solver import solve
+
+MAX_POINTS = 25_000_000
+
+
+@dataclass(repr=False)
+class Landscape:
+    """`loss` has one axis for each item of `axes`, in order, and NaN where the solve failed."""
+
+    axes: dict[str, np.ndarray]
+    loss: np.ndarray
+
+    def minima(self) -> list[dict[str, float]]:
+        """Inner grid points that are lower than all their neighbours, lowest first."""
+        from scipy.ndimage import minimum_filter
+
+        height = np.nan_to_num(self.loss, nan=np.inf, posinf=np.inf)
+        ring = np.ones((3,) * height.ndim, bool)
+        ring[(1,) * height.ndim] = False
+        around = minimum_filter(height, footprint=ring, mode="nearest")
+        pits = sorted(map(tuple, np.argwhere(height < around)), key=height.__getitem__)
+        return [
+            {name: float(self.axes[name][i]) for name, i in zip(self.axes, pit, strict=True)}
+            for pit in pits
+        ]
+
+    def __repr__(self) -> str:
+        return f"Landscape({' × '.join(f'{len(v)} of {k}' for k, v in self.axes.items())})"
+
+
+def _batched(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
+    """One compiled call for all the points."""
+    values = {name: torch.from_numpy(column) for (name, _), column in points.items()}
+    options = objective.options | {"on_failure": "nan"}
+    with torch.no_grad():
+        x = solve(objective.model.replace(**values), objective.history, objective.t, **options).x
+        return objective.each(x).numpy()
+
+
+def _one_by_one(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
+    """The members of an `nk.DDE` batch share their delays, so each point is a solve of its own."""
+    losses = np.full(count, np.nan)
+    with parameters.borrowed(objective.tensors):
+        for k in range(count):
+            for (name, index), column in points.items():
+                objective.tensors[name].data[index] = column[k]
+            with contextlib.suppress(SolveError):
+                losses[k] = objective(objective.solve().x).item()
+    return losses
+
+
+def scan(objective: Objective, land: Landscape, pause: float) -> Iterator[int]:
+    """Fill in `land.loss`. About every `pause` seconds, yield the number of new points."""
+    places = parameters.select(parameters.entries(objective.tensors), land.axes).values()
+    named = parameters.tensors(objective.model)
+    compiled = isinstance(objective.model, EquationModel) and objective.data.ndim <= 2
+    compiled &= all(name in named and not index for name, index in places)
+    losses, largest = _batched if compiled else _one_by_one, 2**20 // objective.data.numel() + 1
+    done, count = 0, 16 if compiled else 1
+    while done < land.loss.size:
+        start, count = time.perf_counter(), min(count, land.loss.size - done)
+        indices = np.unravel_index(np.arange(done, done + count), land.loss.shape)
+        columns = [axis[i] for axis, i in zip(land.axes.values(), indices, strict=True)]
+        land.loss[indices] = losses(objective, dict(zip(places, columns, strict=True)), count)
+        growth = min(pause / (time.perf_counter() - start), 8)
+        yield count
+        done, count = done + count, min(math.ceil(count * growth), largest)
+
+
+def landscape(
+    model: Any,
+    t: Any,
+    data: Any,
+    over: Mapping[str, Any],
+    *,
+    history: Any = None,
+    loss: Loss = "integral",
+    **options: Any,
+) -> Landscape:
+    """The loss over a grid of one or two parameters, with the others at the model's values.
+
+    Parameters
+    ----------
+    model, t, data, history, loss, **options
+        As for `nk.train`. The model is left unchanged.
+    over
+        Name to a 1-D array of values. "x0" is a constant history. An `nk.DDE` has PyTorch's names,
+        such as "delays", "delays[1]" or "field.rate", and costs an uncompiled solve a point.
+
+    Examples
+    --------
+    >>> import nddekit as nk
+    >>> model, t = nk.systems.logistic(r=1.0, a=1.0, tau=1.0), np.linspace(0, 10, 101)
+    >>> data = nk.solve(model, 2.0, t).x
+    >>> land = landscape(model, t, data, {"tau": np.linspace(0.5, 2, 7), "r": [0.5, 1, 1.5]})
+    >>> land.loss.shape, land.minima()[0]
+    ((7, 3), {'tau': 1.0, 'r': 1.0})
+    """
+    axes = {name: as_float64(values, name).cpu().numpy() for name, values in over.items()}
+    shape = [axis.size for axis in axes.values()]
+    if len(axes) not in (1, 2) or any(a.ndim != 1 or not a.size for a in axes.values()):
+        given = {name: axis.shape for name, axis in axes.items()}
+        raise ValueError(
+            f"over has the shapes {given}; give one or two names, each with 1-D values"
+        )
+    if math.prod(shape) > MAX_POINTS:
+        raise ValueError(f"a grid of {shape} is over the limit of {MAX_POINTS:,} points; thin it")
+    if isinstance(history, int | float) and "x0" in axes:
+        history = parameters.constant(model, history)
+    land = Landscape(axes, np.full(shape, np.nan))
+    with progress(label="landscape", total=land.loss.size) as bar:
+        for count in scan(Objective(model, t, data, history, loss, options), land, 0.2):
+            bar.update(count)
+    return land

@@ -1,0 +1,74 @@
+"""How far a model's solution is from the data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nddekit import parameters
+from nddekit.arrays import as_tensor
+from nddekit.solution import Solution
+from nddekit.solver import solve
+
+Loss = str | Callable[[Tensor, Tensor], Tensor]
+
+
+def as_float64(values: Any, name: str) -> Tensor:
+    """A float64 copy with no gradient."""
+    return as_tensor(values, name).detach().to(torch.float64, copy=True)
+
+
+class Objective:
+    """A model, the data, and the loss between them. `nk.train` describes the arguments."""
+
+    def __init__(
+        self, model: Any, t: Any, data: Any, history: Any, loss: Loss, options: dict[str, Any]
+    ) -> None:
+        self.model, self.t, self.data = model, as_float64(t, "t").cpu(), as_float64(data, "data")
+        self.loss, self.options = loss, options
+        if self.t.ndim != 1 or self.data.shape[:1] != self.t.shape:
+            raise ValueError(
+                f"t has shape {tuple(self.t.shape)} and data {tuple(self.data.shape)}; "
+                "give one row of data for each time"
+            )
+        if self.data.isinf().any() or self.data.isnan().all():
+            raise ValueError("data must hold some numbers and no infinity; mark gaps with NaN")
+        if loss not in ("integral", "squares") and not callable(loss):
+            raise ValueError(f'loss is {loss!r}; use "integral", "squares" or a function(x, data)')
+        if history is None:
+            if self.data[0].isnan().any():
+                raise ValueError("the first row of data has a gap, so give the history yourself")
+            history = parameters.constant(model, self.data[0])
+        self.history = history
+        self.tensors = parameters.tensors(model, history)
+
+        weight = torch.ones_like(self.t)
+        if loss == "integral":  # the trapezoidal rule, and the terminal cost
+            half = self.t.diff() / 2
+            weight = torch.cat([half, weight[:1]]) + torch.cat([0 * weight[:1], half])
+        rows = self.data.reshape(len(weight), -1)
+        self._weight, self._target = weight.to(rows)[:, None] * ~rows.isnan(), rows.nan_to_num()
+
+    def solve(self) -> Solution:
+        """The solution at the model's present values."""
+        return solve(self.model, self.history, self.t, **self.options)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The loss of one solution."""
+        if x.squeeze().shape != self.data.squeeze().shape and not callable(self.loss):
+            raise ValueError(
+                f"the solution has shape {tuple(x.shape)} and data {tuple(self.data.shape)}; "
+                "they must match, so give a column of NaN for a state that was not measured"
+            )
+        if callable(self.loss):
+            fits = x.numel() == self.data.numel()
+            return self.loss(x, (self.data.reshape(x.shape) if fits else self.data).to(x))
+        miss = x.reshape(self._target.shape) - self._target.to(x)
+        return (self._weight.to(x) * miss * miss).sum()
+
+    def each(self, x: Tensor) -> Tensor:
+        """The losses of solutions stacked along axis 1."""
+        if callable(self.loss) or x[:, 0].shape != self._target.shape:
+            return torch.stack([self(member) for member in x.unbind(1)])
+        return (x - self._target[:, None]).square_().mul_(self._weight[:, None]).sum(0).sum(-1)

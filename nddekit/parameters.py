@@ -1,0 +1,93 @@
+"""A model's numbers by name, alike for equations and for PyTorch fields."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.dde import DDE
+from nddekit.equation import EquationModel
+
+
+def tensors(model: Any, history: Any = None) -> dict[str, Tensor]:
+    """The model's tensors, and the history's. A constant history is "x0", as in the paper."""
+    if isinstance(model, EquationModel):
+        named = dict(model.values())
+    elif isinstance(model, DDE):
+        given = [(k, v) for k, v in model.named_buffers() if k.startswith(("delays", "_parts."))]
+        named = {k.replace("_parts.", "delays"): v for k, v in [*given, *model.named_parameters()]}
+    else:
+        raise TypeError(
+            f"the model is a {type(model).__name__}; give an nk.DDE, "
+            "or an equation called with its starting values, as in logistic(tau=2.0)"
+        )
+    if isinstance(history, torch.nn.Module):
+        named |= dict(history.named_parameters("history"))
+    elif torch.is_tensor(history):
+        named["history" if "x0" in named else "x0"] = history
+    return named
+
+
+def entries(named: Mapping[str, Any]) -> dict[str, tuple[str, tuple]]:
+    """Name and index of each single number, such as "tau" or "delays[1]", in the small tensors."""
+    found = {}
+    for name, tensor in named.items():
+        size = np.prod(tensor.shape)
+        for index in np.ndindex(*tensor.shape) if size <= 64 else ():
+            found[name if size == 1 else f"{name}{list(index)}"] = name, index
+    return found
+
+
+def select(options: Mapping[str, Any], names: Any) -> dict[str, Any]:
+    """The named items, or an error that lists the names there are."""
+    for name in names:
+        if name not in options:
+            known = ", ".join(list(options)[:20])
+            raise ValueError(f"there is no parameter {name!r}; choose from {known}")
+    return {name: options[name] for name in names}
+
+
+def delays(model: Any) -> list[str]:
+    """Names of the single numbers that set the delays."""
+    places = entries(tensors(model))
+    if isinstance(model, DDE):
+        return [name for name in places if name.startswith("delays")]
+    return [name for name in places if places[name][0] in model.equation.delay_parameters]
+
+
+def snapshot(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the values, for `restore`."""
+    return {name: tensor.data.clone() for name, tensor in named.items()}
+
+
+def restore(named: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
+    """Write saved values back in place."""
+    for name, value in saved.items():
+        named[name].data.copy_(value)
+
+
+@contextlib.contextmanager
+def borrowed(named: Mapping[str, Tensor]) -> Iterator[None]:
+    """Inside, the tensors' data may be changed at will and no gradient is kept."""
+    saved = snapshot(named)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        restore(named, saved)
+
+
+def knobs(model: Any, history: Any = None) -> list[str]:
+    """Names of the numbers worth a slider: the delays, then whatever stands alone."""
+    alone = [name for name, tensor in tensors(model, history).items() if tensor.numel() == 1]
+    return list(dict.fromkeys(delays(model) + alone))
+
+
+def constant(model: Any, value: Any) -> Tensor:
+    """A constant history, of the dtype and on the device of the model's weights."""
+    weights = [tensor for name, tensor in tensors(model).items() if "delays" not in name]
+    value = torch.as_tensor(value, dtype=torch.float64)
+    return value.to(weights[0] if weights and isinstance(model, DDE) else value, copy=True)

@@ -1,0 +1,236 @@
+"""Algorithm 1 of Stephany et al.: solve, compare, run the adjoint, take a step."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from sympy.core.function import AppliedUndef
+from torch import Tensor
+
+from nddekit import parameters
+from nddekit.equation import EquationModel
+from nddekit.errors import SolveError
+from nddekit.objective import Loss, Objective
+from nddekit.progress import progress
+
+RECORDED = 1024  # the path of a larger tensor is not kept
+
+
+@dataclass(repr=False)
+class Record:
+    """The path of a run. Row k holds the values after k steps, and the loss at those values."""
+
+    model: Any
+    reason: str = "running"  # then "threshold", "epochs", "interrupted" or "diverged"
+    losses: list[float] = field(default_factory=list)
+    rows: list[dict[str, np.ndarray]] = field(default_factory=list)
+
+    @property
+    def epochs(self) -> int:
+        """The number of steps taken."""
+        return len(self.losses) - 1
+
+    @property
+    def converged(self) -> bool:
+        """Whether the loss fell below the threshold."""
+        return self.reason == "threshold"
+
+    @property
+    def loss(self) -> np.ndarray:
+        """Shape (epochs + 1,)."""
+        return np.array(self.losses)
+
+    @property
+    def params(self) -> dict[str, np.ndarray]:
+        """Name to values, of shape (epochs + 1, ...)."""
+        return {name: np.array([row[name] for row in self.rows]) for name in self.rows[0]}
+
+    @property
+    def final(self) -> dict[str, Any]:
+        """Name to last value: a float, or an array where there are several."""
+        return {name: v.item() if v.size == 1 else v for name, v in self.rows[-1].items()}
+
+    def __repr__(self) -> str:
+        values = [f"{k} = {v:.4g}" for k, v in self.final.items() if isinstance(v, float)]
+        summary = ", ".join([f"loss {self.losses[-1]:.2g}", *values[:8]])
+        return f"Record({self.epochs} epochs, {self.reason}: {summary})"
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    """Every tensor that backward() will give a gradient, even one captured in a closure."""
+    nodes, seen = [loss.grad_fn], {None, loss.grad_fn}
+    for node in nodes:
+        for parent, _ in node.next_functions if node else ():
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return [node.variable for node in nodes if node and hasattr(node, "variable")]
+
+
+def _floored(model: Any) -> list[Tensor]:
+    """The tensors that are delays outright, and so stop at zero."""
+    named = parameters.tensors(model)
+    if not isinstance(model, EquationModel):
+        return [tensor for name, tensor in named.items() if name.startswith("delays")]
+    equation = model.equation
+    calls = [call for rhs in equation.rhs for call in rhs.atoms(AppliedUndef)]
+    lags = [(equation.t - call.args[0]).as_coeff_Mul() for call in calls]
+    bare = {symbol for factor, symbol in lags if factor > 0}
+    return [named[name] for name in equation.parameters if equation.symbols[name] in bare]
+
+
+class Training:
+    """Algorithm 1 as a generator, for `train` and the dashboard. `train` describes the arguments.
+
+    While `steps` is suspended, `solution` and the tensors' gradients belong to the last row of
+    `record`, and the learning rate in `optimizer` may be changed.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+        fixed: Iterable[str] = (),
+    ) -> None:
+        self.objective, self.make_optimizer = objective, optimizer
+        self.record = Record(objective.model)
+        self.tensors = dict(objective.tensors)
+        for name, tensor in self.tensors.items():
+            if not tensor.is_leaf:
+                raise ValueError(
+                    f"{name} was computed from another tensor, so a step would not change it; "
+                    "pass a number or a leaf tensor, and compute inside the model"
+                )
+        known = {id(tensor) for tensor in self.tensors.values()}
+        captured = [v for v in _leaves(objective(objective.solve().x)) if id(v) not in known]
+        self.tensors |= {f"captured{k}": tensor for k, tensor in enumerate(captured, 1)}
+        held = parameters.select(self.tensors, [fixed] if isinstance(fixed, str) else list(fixed))
+        self.learned = {k: v for k, v in self.tensors.items() if v.requires_grad and k not in held}
+        if not self.learned:
+            raise ValueError("nothing is left to learn: every parameter is fixed or frozen")
+        self._floored = [tensor for tensor in _floored(objective.model) if tensor.requires_grad]
+        self._good = parameters.snapshot(self.learned)
+
+    def _evaluate(self) -> Tensor:
+        """Solve, and fill in the gradients. A step that made a delay negative is cut short."""
+        for tensor in self._floored:
+            tensor.data.clamp_(min=0)
+        for retreats_left in reversed(range(60)):
+            try:
+                solution = self.objective.solve()
+                break
+            except ValueError:  # a delay such as a - b, which has no floor of its own
+                if not retreats_left:
+                    raise
+                for name, tensor in self.learned.items():
+                    tensor.data.lerp_(self._good[name], 0.5)
+        loss = self.objective(solution.x)
+        self.optimizer.zero_grad()
+        loss.backward(inputs=list(self.learned.values()))
+        gradients = [v.grad.sum().item() for v in self.learned.values() if v.grad is not None]
+        if not np.isfinite(loss.item() + sum(gradients)):
+            raise FloatingPointError(f"the loss ({loss.item():.3g}) or its gradient is not finite")
+        self.solution = solution
+        return loss.detach()
+
+    def steps(self, lr: float) -> Iterator[float]:
+        """Yield the loss at the present values, then after each step of a fresh optimiser.
+
+        However it ends, the model is left at the last values that were recorded.
+        """
+        self.optimizer = self.make_optimizer(list(dict.fromkeys(self.learned.values())), lr=lr)
+        try:
+            while True:
+                loss = self._evaluate()
+                good = parameters.snapshot(self.learned)
+                row = {k: v.cpu().numpy() for k, v in good.items() if v.numel() <= RECORDED}
+                self._good = good
+                self.record.rows.append(row)
+                self.record.losses.append(loss.item())
+                yield self.record.losses[-1]
+                known = [loss]  # L-BFGS asks for more losses than this one
+                self.optimizer.step(lambda k=known: k.pop() if k else self._evaluate())  # type: ignore[misc]
+        except (Exception, KeyboardInterrupt):
+            parameters.restore(self.learned, self._good)
+            raise
+
+
+def train(
+    model: Any,
+    t: Any,
+    data: Any,
+    *,
+    history: Any = None,
+    epochs: int = 1000,
+    lr: float = 0.1,
+    threshold: float = 0.0,
+    loss: Loss = "integral",
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
+    fixed: Iterable[str] = (),
+    **options: Any,
+) -> Record:
+    """Learn the delays and parameters by gradient descent, changing `model` in place.
+
+    This is a local search, made to be watched. For an answer with error bars, use `nk.fit`.
+
+    Parameters
+    ----------
+    model
+        An equation at its starting values, or an `nk.DDE`. Every tensor that the loss depends on
+        and that requires a gradient is learned. Delays never go below zero.
+    t, data
+        Times (n,) and measurements (n,) or (n, ...), shaped like the solution. NaN is a gap.
+    history
+        As for `nk.solve`; by default the first row of data. A tensor that requires a gradient is
+        learned, and recorded as "x0".
+    epochs, lr, threshold
+        Stop after so many steps at this learning rate, or once the loss is below the threshold.
+    loss
+        "integral" is the paper's equation 2: the squared error integrated by the trapezoidal
+        rule, plus the squared error at the end. "squares" is its plain sum. Or a function(x, data).
+    optimizer
+        A class from `torch.optim`, or anything else that takes ``(tensors, lr=lr)``.
+    fixed
+        Names that keep their values.
+    **options
+        Passed to `nk.solve`.
+
+    Returns
+    -------
+    Record
+        Also after an interrupt, and, with a warning, after a run that diverged.
+
+    Examples
+    --------
+    >>> import nddekit as nk
+    >>> t = torch.linspace(0, 10, 101, dtype=torch.float64)
+    >>> data = nk.solve(nk.systems.logistic(r=1.0, a=1.0, tau=1.0), 2.0, t).x
+    >>> record = train(nk.systems.logistic(r=1.75, a=1.75, tau=1.75), t, data, threshold=1e-5)
+    >>> record.converged, round(record.final["tau"], 2)
+    (True, 1.0)
+    """
+    if not (epochs >= 0 and 0 < lr < np.inf):
+        raise ValueError(f"epochs is {epochs} and lr is {lr}; give epochs >= 0 and a positive lr")
+    training = Training(Objective(model, t, data, history, loss, options), optimizer, fixed)
+    record = training.record
+    try:
+        with progress(label="training", total=epochs) as bar:
+            for value in training.steps(lr):
+                if value < threshold or record.epochs >= epochs:
+                    record.reason = "threshold" if value < threshold else "epochs"
+                    break
+                bar.set_postfix_str(f"loss {value:.3g}", refresh=False)
+                bar.update()
+    except (KeyboardInterrupt, SolveError, FloatingPointError) as error:
+        if not record.losses:
+            raise
+        del record.rows[len(record.losses) :]
+        record.reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "diverged"
+        if record.reason == "diverged":
+            advice = "The model keeps its last good values; try a smaller lr."
+            message = f"training diverged after {record.epochs} epochs: {error}\n{advice}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return record
