@@ -1,0 +1,42 @@
+"""Learn delay differential equations, and learn the delay in them from data."""
+
+import importlib
+from typing import Any
+
+from .dde import DDE
+from .equation import equation
+from .errors import SolveError
+from .series import Series
+from .solution import Solution
+from .solver import solve
+
+# Imported on first use, so that a solve pays for neither SciPy, pandas nor the plotting libraries.
+_LAZY = {
+    "adjoint": "theorem",
+    "check_gradient": "gradcheck",
+    "dashboard": "widgets",
+    "datasets": "datasets",
+    "explore": "widgets",
+    "fit": "fitting",
+    "landscape": "landscapes",
+    "layers": "layers",
+    "plots": "plots",
+    "read": "reader",
+    "stability": "stability",
+    "systems": "systems",
+    "train": "training",
+}
+__all__ = ["DDE", "Series", "Solution", "SolveError", "equation", "solve"]
+__all__ += _LAZY
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f".{_LAZY[name]}", __name__)
+    globals()[name] = module if name == _LAZY[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,126 @@
+"""Finding the tensors that a user's function depends on, wherever it keeps them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class _Substitute(TorchFunctionMode):
+    """Pass every tensor argument of every torch operation through `change`."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.change = change
+
+    def map(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self.map, value))
+        return self.change(value) if isinstance(value, Tensor) else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self.map(args), **{k: self.map(v) for k, v in (kwargs or {}).items()})
+
+
+class Watcher:
+    """Calls a function with gradients on, and notes each tensor that its results depend on.
+
+    Differentiate a result with respect to `leaves`, and hand the gradients to `originals`. The
+    two differ where a tensor has a graph or hooks of its own: the function is then given a
+    detached stand-in, so that the tensor's own backward pass runs only once.
+
+    Attributes
+    ----------
+    random, stateful : bool
+        Whether the function draws random numbers, and whether it writes to tensors that it keeps.
+    bytes : int
+        About how much memory the graph of one call holds.
+    """
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+        self.leaves: list[Tensor] = []
+        self.originals: list[Tensor] = []
+        self.random = self.stateful = self._probed = False
+        self.bytes = 0
+        self._nodes: set[Any] = set()
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, *args: Tensor) -> Tensor:
+        if not self._probed:
+            return self._probe(args)
+        result = self._run(args)
+        return self._probe(args) if self._strangers(result, args) else result
+
+    def _run(self, args: Sequence[Tensor]) -> Tensor:
+        if not self._stand_ins:
+            return self.function(*args)
+        stand_ins = self._stand_ins
+        with _Substitute(lambda x: stand_ins[id(x)][1] if id(x) in stand_ins else x):
+            return self.function(*args)
+
+    def _strangers(self, result: Tensor, args: Sequence[Tensor]) -> list[Any]:
+        """The nodes of the leaves in the result's graph that are neither known nor arguments."""
+        if not result.requires_grad:
+            return []
+        found, seen, known = [], set(), self._nodes
+        stack = [result.grad_fn or result.clone().grad_fn]
+        while stack:
+            for node, _ in stack.pop().next_functions:  # type: ignore[union-attr]
+                if node is None or node in known or node in seen:
+                    continue
+                seen.add(node)
+                if not hasattr(node, "variable"):
+                    stack.append(node)
+                elif id(node.variable) not in map(id, args):
+                    found.append(node)
+        return found
+
+    def _probe(self, args: Sequence[Tensor]) -> Tensor:
+        """Call once for the result, and again without gradients to see what comes from outside."""
+        self._probed = True
+        device = args[-1].device
+        before = _random_state(device)
+        result = self._run(args)
+        self.random |= not all(map(torch.equal, before, _random_state(device)))
+        used: dict[int, tuple[Tensor, int]] = {}
+
+        def note(x: Tensor) -> Tensor:
+            used.setdefault(id(x), (x, 0 if x.is_inference() else x._version))
+            return x
+
+        passes = []
+        for _ in range(2):  # a tensor that both calls use is not a temporary
+            _rewind(before, device)
+            with torch.no_grad(), _Substitute(note):
+                self.function(*args)
+            passes.append(used.copy())
+            used.clear()
+        kept = [entry for key, entry in passes[1].items() if key in passes[0]]
+        self.bytes = sum(x.nbytes for key, (x, _) in passes[1].items() if key not in passes[0])
+        self.stateful |= any(not x.is_inference() and x._version != old for x, old in kept)
+        known = {*self._stand_ins, *map(id, self.originals), *map(id, args)}
+        new = [x for x, _ in kept if (x.grad_fn or x._backward_hooks) and id(x) not in known]
+        if new:
+            self._stand_ins |= {id(x): (x, x.detach().requires_grad_()) for x in new}
+            _rewind(before, device)
+            result = self._run(args)
+        originals = {id(stand_in): x for x, stand_in in self._stand_ins.values()}
+        for node in self._strangers(result, args):
+            self._nodes.add(node)
+            self.leaves.append(node.variable)
+            self.originals.append(originals.get(id(node.variable), node.variable))
+        return result
+
+
+def _random_state(device: torch.device) -> list[Tensor]:
+    if device.type == "cpu":
+        return [torch.get_rng_state()]
+    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
+
+
+def _rewind(state: Sequence[Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[1], device)

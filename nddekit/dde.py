@@ -1,0 +1,77 @@
+"""Models written in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .arrays import as_tensor
+
+
+class DDE(nn.Module):
+    """The equation x'(t) = field(t, x(t), x(t - delays[0]), x(t - delays[1]), ...).
+
+    Parameters
+    ----------
+    field : callable or module
+        It gets t as a 0-d float64 tensor, and states shaped like the history. Gradients reach
+        every tensor that it uses, whether a parameter or not.
+    delays : number, sequence or 1-D tensor
+        Numbers become the float64 parameter `delays`. Tensors are used as given. An empty
+        sequence makes an ODE.
+
+    Examples
+    --------
+    >>> DDE(lambda t, x, y: x * (1 - y), delays=1.5).delays.tolist()
+    [1.5]
+    """
+
+    def __init__(self, field: Callable[..., Tensor], delays: Any = ()) -> None:
+        super().__init__()
+        if not callable(field):
+            raise TypeError(f"field must be a function of (t, x, *delayed), not {field!r:.60}.")
+        self.field = field
+        self.delays = delays
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "delays":
+            return super().__setattr__(name, value)
+        tensor = as_tensor(value, "delays")
+        if tensor.ndim > 1:
+            raise ValueError(
+                f"delays has the shape {tuple(tensor.shape)}, but an nk.DDE shares one 1-D set "
+                "of delays. For a batch over delays, use an nk.equation."
+            )
+        for store in (self._parameters, self._buffers, self._modules):
+            store.pop("delays", None)
+            store.pop("_parts", None)
+        if isinstance(value, nn.Parameter):
+            return self.register_parameter(name, value)
+        if isinstance(value, Tensor):
+            return self.register_buffer(name, value)
+        if tensor.requires_grad:  # separate tensors, to be stacked anew for each solve
+            return self.add_module("_parts", _Parts(value))
+        return self.register_parameter(name, nn.Parameter(tensor.reshape(-1), len(tensor.reshape(-1)) > 0))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "delays" and "_parts" in self._modules:
+            return self._parts()
+        return super().__getattr__(name)
+
+
+class _Parts(nn.Module):
+    """Delays that were given one by one, some of them as tensors."""
+
+    def __init__(self, parts: Any) -> None:
+        super().__init__()
+        self.count = len(parts)
+        for i, part in enumerate(parts):
+            tensor = as_tensor(part, "delays")
+            if isinstance(part, Tensor) and not isinstance(part, nn.Parameter):
+                self.register_buffer(str(i), tensor)
+            else:
+                self.register_parameter(str(i), part if part is tensor else nn.Parameter(tensor))
+
+    def forward(self) -> Tensor:
+        return torch.cat([getattr(self, str(i)).reshape(1) for i in range(self.count)])

@@ -1,0 +1,217 @@
+"""Models written as mathematics."""
+
+import difflib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import sympy
+import torch
+from sympy.core.function import AppliedUndef
+from torch import Tensor, nn
+
+from .arrays import as_tensor
+from .codegen import Compiled, compile_model, torch_function
+from .lowering import CORNER, JUMP, STATE, Lowered, T
+from .tracing import Traced, symbol, trace
+
+
+class Equation:
+    """A family of models. Call it with parameter values to get one.
+
+    Attributes
+    ----------
+    states, parameters, inputs : tuple of str
+    delay_parameters : tuple of str
+        The parameters that appear in the time of a delayed state or of an input.
+    rhs : tuple of SymPy expressions
+        In the time `t`, the parameters' `symbols`, and applied functions such as x(t - tau).
+    """
+
+    def __init__(self, traced: Traced) -> None:
+        self.name, self.t, self.states, self.inputs, self.defaults, self.rhs = traced
+        self.parameters = tuple(self.defaults)
+        for name in self.parameters:
+            if hasattr(EquationModel, name) or name in ("equation", *vars(nn.Module())):
+                raise ValueError(f"A model already has an attribute {name!r}. Rename the parameter.")
+        self.symbols = {name: symbol(name) for name in self.parameters}
+        self.lowered = Lowered(traced)
+        self._applied = sorted(sympy.Tuple(*self.rhs).atoms(AppliedUndef), key=str)
+        in_times = set().union(*(call.args[0].free_symbols for call in self._applied))
+        self.delay_parameters = tuple(k for k, s in self.symbols.items() if s in in_times)
+        self.workspaces: dict[Any, list[Any]] = {}  # idle memory for the compiled engine
+
+    def __call__(self, /, *args: Any, **values: Any) -> "EquationModel":
+        if args:
+            example = ", ".join(f"{name}={value}" for name, value in self.defaults.items())
+            raise TypeError(f"Give parameters by name, as in {self.name}({example}).")
+        for name in values.keys() - self.defaults.keys():
+            close = difflib.get_close_matches(name, self.parameters, n=1)
+            raise TypeError(
+                f"{self.name} has no parameter {name!r}. Its parameters are "
+                f"{', '.join(self.parameters)}." + (f" Did you mean {close[0]!r}?" if close else "")
+            )
+        return EquationModel(self, self.defaults | values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Equation, (self.lowered.traced,)
+
+    def __deepcopy__(self, _: Any) -> "Equation":
+        return self
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{x}'({self.t}) = {f}" for x, f in zip(self.states, self.rhs, strict=True))
+
+    def latex(self, values: dict[str, str] | None = None) -> str:
+        """The equations as LaTeX, followed by any values of the parameters."""
+        names = {s: _latex_name(name) for name, s in self.symbols.items()}
+        rows = [
+            rf"\frac{{d{_latex_name(x)}}}{{d{sympy.latex(self.t)}}} &= "
+            + sympy.latex(f, symbol_names=names)
+            for x, f in zip(self.states, self.rhs, strict=True)
+        ]
+        listed = [f"{_latex_name(name)} = {value}" for name, value in (values or {}).items()]
+        return r"\begin{aligned}" + r" \\ ".join(rows) + r"\end{aligned}" + (
+            r" \qquad " + r",\ ".join(listed) if listed else ""
+        )
+
+    def _repr_latex_(self) -> str:
+        return rf"$\displaystyle {self.latex()}$"
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        """The right-hand side and its derivatives as machine code."""
+        return compile_model(self.lowered)
+
+    @functools.cached_property
+    def torch_rhs(self) -> Callable[..., Tensor]:
+        """f(p, t, *z) in PyTorch; see `Lowered`."""
+        return torch_function(self.lowered, self.lowered.rhs)
+
+    @functools.cached_property
+    def torch_times(self) -> list[Callable[..., Tensor]]:
+        """Each lookup's α(p, t, *z) in PyTorch."""
+        return [torch_function(self.lowered, [lookup.time]) for lookup in self.lowered.lookups]
+
+    @functools.cached_property
+    def torch_lags(self) -> Callable[..., Tensor]:
+        """The constant delays of the state, as a function of (p, t) in PyTorch."""
+        constant = [j for j in self.lowered.lookups if j.source == STATE and not j.varying]
+        return torch_function(self.lowered, [T - lookup.time for lookup in constant])
+
+    @property
+    def lags(self) -> tuple[sympy.Expr, ...]:
+        """The distinct delays of the state, which must be constant."""
+        for lookup in self.lowered.lookups:
+            if lookup.source == STATE and lookup.varying:
+                raise ValueError(f"The delay in {lookup.text} varies. This needs constant delays.")
+        return tuple(self.lowered.lags.values())
+
+    def autonomous_form(self) -> tuple[list[sympy.Expr], list[Any], list[list[Any]]]:
+        """The right-hand side in plain symbols: those of x(t), and those of x(t - lag) by lag."""
+        rows = {row: [sympy.Dummy(x, real=True) for x in self.states] for row in (0, *self.lowered.lags)}
+        delayed = [rows[row] for row, _ in zip(self.lowered.lags, self.lags, strict=True)]
+        places = {call: self.lowered.place_of(call) for call in self._applied}
+        plain = {call: rows[row][column] for call, (row, column) in places.items() if row in rows}
+        return [part.xreplace(plain) for part in self.rhs], rows[0], delayed
+
+
+def _latex_name(name: str) -> str:
+    text = sympy.latex(sympy.Symbol(name.strip("_") or "p"))
+    return rf"\mathrm{{{text}}}" if text.isalpha() and len(text) > 1 else text
+
+
+class EquationModel(nn.Module):
+    """An equation with values for its parameters, each an attribute of that name."""
+
+    def __init__(self, equation: Equation, values: dict[str, Any]) -> None:
+        super().__init__()
+        self.equation = equation
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "equation" or name not in self.equation.defaults:
+            return super().__setattr__(name, value)
+        tensor = as_tensor(value, name)
+        if not (isinstance(value, Tensor) or tensor.requires_grad):
+            tensor = nn.Parameter(tensor)
+        learned = isinstance(tensor, nn.Parameter)
+        (self._buffers if learned else self._parameters).pop(name, None)
+        if isinstance(tensor, nn.Parameter):
+            return self.register_parameter(name, tensor)
+        return self.register_buffer(name, tensor)
+
+    def values(self) -> dict[str, Tensor]:
+        """Each parameter's tensor, in the order of the equation's arguments."""
+        own: dict[str, Any] = self._parameters
+        names = self.equation.parameters
+        return {name: own[name] if name in own else getattr(self, name) for name in names}
+
+    def replace(self, /, **values: Any) -> "EquationModel":
+        """A new model with these values, and copies of the others."""
+        copies = {name: value.tolist() for name, value in self.values().items()}
+        return self.equation(**(copies | values))
+
+    @property
+    def delays(self) -> Tensor:
+        """The constant delays of the state, along the last axis."""
+        zero = torch.zeros((), dtype=torch.float64)
+        return self.equation.torch_lags(list(self.values().values()), zero)
+
+    def field(self, t: Any, x: Tensor, *delayed: Tensor) -> Tensor:
+        """The right-hand side in PyTorch, called like the field of an `nk.DDE`."""
+        equation = self.equation
+        if equation.inputs or len(delayed) != len(equation.lags):
+            raise ValueError("field() takes one delayed state for each delay, and has no inputs.")
+        p, t = list(self.values().values()), as_tensor(t, "t")
+        z, states = [x], iter(delayed)
+        for lookup, time in zip(equation.lowered.lookups, equation.torch_times, strict=True):
+            switch = lookup.source in (JUMP, CORNER)
+            z.append((time(p, t, *z) > 0).to(x) if switch else next(states))
+        value = equation.torch_rhs(p, t, *z)
+        return value.expand(torch.broadcast_shapes(value.shape, x.shape))
+
+    def _shown(self) -> dict[str, str]:
+        return {
+            name: f"{value.item():.4g}" if value.ndim == 0 else f"({'×'.join(map(str, value.shape))})"
+            for name, value in self.values().items()
+        }
+
+    def __repr__(self) -> str:
+        return f"{self.equation.name}({', '.join(f'{k}={v}' for k, v in self._shown().items())})"
+
+    def _repr_latex_(self) -> str:
+        return rf"$\displaystyle {self.equation.latex(self._shown())}$"
+
+
+@overload
+def equation(function: Callable[..., Any], /) -> Equation: ...
+@overload
+def equation(*, inputs: Sequence[str]) -> Callable[[Callable[..., Any]], Equation]: ...
+def equation(function: Callable[..., Any] | None = None, /, *, inputs: Sequence[str] = ()) -> Any:
+    """Turn a function written with SymPy into a delay equation that solves as machine code.
+
+    After `t`, arguments without a default are the states, and those with one are the parameters.
+    The function returns one expression for each state. Delays are read off those expressions.
+
+    Parameters
+    ----------
+    inputs : sequence of str
+        Arguments that are measured inputs, to be given to `solve` as `Series`.
+
+    Examples
+    --------
+    >>> @equation
+    ... def logistic(t, x, r=1.0, tau=1.0):
+    ...     return r * x(t) * (1 - x(t - tau))
+    >>> logistic(r=1.75)
+    logistic(r=1.75, tau=1)
+    """
+
+    def decorate(function: Callable[..., Any]) -> Equation:
+        made = Equation(trace(function, [inputs] if isinstance(inputs, str) else inputs))
+        made.__doc__ = function.__doc__
+        return made
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,66 @@
+"""Why a solve stopped, in words."""
+
+from collections.abc import Sequence
+
+from .engine import work
+
+
+class SolveError(RuntimeError):
+    """A solve could not finish. `time` is how far it got."""
+
+    def __init__(self, message: str, time: float = float("nan")) -> None:
+        super().__init__(message)
+        self.time = time
+
+
+class HistoryTooShort(ValueError):
+    """A delay that varies reached back past the part of a history that was sampled."""
+
+
+UNRESOLVED = (
+    "The gradient could not be confirmed to the tolerance, even on a finer mesh. The field may "
+    "have many corners or an infinite derivative. A larger rtol or fixed steps avoid the check."
+)
+_STIFF = (
+    "The equation is probably stiff at these parameter values, or the span is very long for "
+    "its time scale. Check the parameters, shorten the span, or raise max_steps."
+)
+_CAUSES = {
+    work.FULL: "its steps would need more than 8 GB of memory. Solve in shorter stretches.",
+    work.STEP_LIMIT: f"it reached the limit of {{limit:,}} steps. {_STIFF}",
+    work.CRAWLING: f"at this pace it would pass the limit of {{limit:,}} steps. {_STIFF}",
+    work.STALLED: "the step size fell to nothing. The equation is singular or very stiff there.",
+    work.NOT_FINITE: (
+        "the right-hand side is not finite there. Look for a NaN parameter, a division by zero, "
+        "or a logarithm, root or power of a negative number."
+    ),
+    work.IMPLICIT: "the step is longer than a delay and too long to converge. Use a smaller dt.",
+    work.SLIDING: "{name} switches back and forth without end. Smooth the switch, as with tanh.",
+    work.FUTURE: "{name} looks into the future. A delayed time must not be later than t.",
+}
+_BLOW_UP = (
+    "the solution blows up. Check the signs and sizes of the parameters. With fixed steps, "
+    "dt may also be too large for a stiff equation."
+)
+
+
+def failure(
+    status: int, time: float, grew: bool, name: str, lag: float, limit: int, member: Sequence[int]
+) -> Exception:
+    """The exception for a status of the engine. `name` is the lookup to blame, if there is one."""
+    where = f" in batch member {list(member)}" if member else ""
+    if status == work.BAD_DELAY:
+        return ValueError(
+            f"The delay in {name} is {lag:g}{where}. A delay (tau) must be finite and not "
+            "negative, as an equation cannot look into the future. While learning one, clamp it."
+        )
+    if status == work.OUTSIDE:
+        return ValueError(
+            f"{name} is needed beyond the end of its Series{where}. Give samples that cover the "
+            "whole span, or solve to an earlier time."
+        )
+    if grew and status in (work.STALLED, work.NOT_FINITE):
+        cause = _BLOW_UP
+    else:
+        cause = _CAUSES[status].format(name=name, limit=limit)
+    return SolveError(f"The solve stopped near t = {time:.6g}{where}: {cause}", time)

@@ -1,0 +1,58 @@
+"""Histories and inputs in the form that the engine reads: piecewise polynomials."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .engine.work import OPENING
+
+LEFT, WIDTH, LEVEL, EARLIEST, LATEST = range(5)
+
+
+def tabulate(
+    left: Any, width: Any, level: Any, earliest: float = -math.inf, latest: float = math.inf
+) -> np.ndarray:
+    """One source's rows. `level` is the lowest derivative that jumps at each piece's left end.
+
+    The first piece continues to the left, and a lookup outside [earliest, latest] is an error.
+    """
+    table = np.empty((len(left), 5))
+    table[:, LEFT], table[:, WIDTH], table[:, LEVEL] = left, width, level
+    table[:, EARLIEST], table[:, LATEST] = earliest, latest
+    table[0, LEVEL] = OPENING
+    return table
+
+
+class Past(NamedTuple):
+    """A history and the value at the initial time, as tensors or as NumPy arrays.
+
+    Attributes
+    ----------
+    table : (pieces + 1, 5)
+        See `tabulate`. The last row stands for the first step, at the initial time.
+    coef : (pieces, terms, *shape)
+        The coefficients of 1, θ, ..., θ⁴, or of the first few, where θ = (s - left) / width.
+    start : shape
+    """
+
+    table: np.ndarray
+    coef: Any
+    start: Any
+
+    @classmethod
+    def constant(cls, value: Any, t0: float) -> "Past":
+        """The history that has one value throughout."""
+        rows = [(t0 - 1, 1.0, OPENING, -math.inf, math.inf), (t0, 1.0, 1.0, 0.0, 0.0)]
+        return cls(np.array(rows), value[None, None], value)
+
+    @classmethod
+    def between(cls, knots: Any, coef: Any, start: Any, level: Any) -> "Past":
+        """Pieces between knots that end at the initial time, with a level for each knot."""
+        return cls(tabulate(knots, np.append(np.diff(knots), 1.0), level), coef, start)
+
+    def jumping_to(self, start: Any) -> "Past":
+        """The same history, followed by a jump to `start` at the initial time."""
+        table = self.table.copy()
+        table[-1, LEVEL] = 0
+        return Past(table, self.coef, start)

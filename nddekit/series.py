@@ -1,0 +1,144 @@
+"""Samples as a function of time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .arrays import as_array, as_tensor, as_times
+from .engine.work import OPENING, SMOOTH
+from .pieces import LEFT, LEVEL, WIDTH, Past, tabulate
+
+LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample
+
+
+class Series:
+    """Samples as a function of time, for a history or a measured input.
+
+    Its corners and jumps become breakpoints of the solution. It holds its first value before its
+    start, and a time beyond its end is an error.
+
+    Parameters
+    ----------
+    times : (n,)
+        Strictly increasing.
+    values : (n, ...)
+        A tensor is used as given, so gradients reach it.
+    kind : "linear", "previous" or "cubic"
+        "previous" holds each value until the next time. "cubic" is the not-a-knot spline.
+
+    Examples
+    --------
+    >>> Series([0, 1, 3], [0, 2, 0])([-1, 0.5, 2]).tolist()
+    [0.0, 1.0, 1.0]
+    """
+
+    def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
+        if kind not in LEVELS:
+            raise ValueError(f"kind={kind!r} is not known. Choose from {', '.join(LEVELS)}.")
+        self.kind = kind
+        self.times = as_times(times, "The Series' times", 1)
+        self.values = as_tensor(values, "The Series' values")
+        if self.values.shape[:1] != self.times.shape:
+            raise ValueError(
+                f"The Series has {len(self.times)} times but values of shape "
+                f"{tuple(self.values.shape)}. Their first axis must run over the times."
+            )
+        if not self.values.isfinite().all():
+            raise ValueError("The Series' values hold NaN or infinity. Drop those samples.")
+
+    def __repr__(self) -> str:
+        span = f"[{self.times[0]:g}, {self.times[-1]:g}]"
+        return f"Series({len(self.times)} samples on {span}, kind={self.kind!r})"
+
+    def __call__(self, s: Any) -> Tensor:
+        """The values at the times s, with the shape (*s.shape, ...)."""
+        s = as_tensor(s, "s").double()
+        times = as_array(s)
+        self._require(times.max(initial=-np.inf))
+        return _evaluate(*self.pieces(), s, np.searchsorted(self.times, times, side="right"))
+
+    def _require(self, t: float) -> None:
+        end = self.times[-1]
+        if not t <= end + 1e-12 * max(abs(self.times[0]), abs(end)):
+            raise ValueError(
+                f"The Series ends at t = {end:.10g} but is needed at {t:.10g}. "
+                "Add a sample there: it is never continued beyond its end."
+            )
+
+    def pieces(self) -> tuple[np.ndarray, Tensor]:
+        """The table and coefficients (see `Past`), with a constant piece at each end."""
+        y, width = self.values, np.diff(self.times)
+        rise = y[1:] - y[:-1]
+        h = y.new_tensor(width).reshape(-1, *[1] * (y.ndim - 1))
+        terms = [] if self.kind == "previous" else [rise]
+        if self.kind == "cubic" and len(y) > 2:
+            slopes = _spline_slopes(width, h, rise / h)
+            first, last = h * slopes[:-1], h * slopes[1:]
+            terms = [first, 3 * rise - 2 * first - last, first + last - 2 * rise]
+        zero = torch.zeros_like(y[:1])
+        coef = torch.stack([torch.cat([y[:1], y]), *(torch.cat([zero, c, zero]) for c in terms)], 1)
+
+        level = np.full(len(y), LEVELS[self.kind])
+        level[0] = min(level[0], 1)
+        if self.kind != "cubic" and not y.requires_grad:  # no change, so no breakpoint
+            change = coef[:, 0] if self.kind == "previous" else torch.cat([zero, rise / h, zero])
+            level[(change[1:] == change[:-1]).reshape(len(y), -1).all(1).cpu().numpy()] = SMOOTH
+        left = np.append(self.times[0] - 1, self.times)
+        return tabulate(left, [1, *width, 1], [0, *level], latest=self.times[-1]), coef
+
+    def past(self, t0: float, reach: float) -> Past:
+        """The series as a history, from t0 - reach or earlier up to t0."""
+        self._require(t0)
+        table, coef = self.pieces()
+        now = int(np.searchsorted(self.times, t0, side="right"))
+        start = _evaluate(table, coef, torch.tensor(t0, dtype=torch.float64), np.array(now))
+        first, last = np.searchsorted(self.times, [t0 - reach - 1e-9 * (reach + abs(t0)), t0])
+        jump = now > last and table[now, LEVEL] == 0
+        rows = np.vstack([table[first : last + 1], table[0]])
+        rows[0, LEVEL], rows[:, -1] = OPENING, np.inf
+        rows[-1, [LEFT, LEVEL]] = t0, 0 if jump else 1
+        return Past(rows, coef[first : last + 1], start)
+
+
+def _evaluate(table: np.ndarray, coef: Tensor, s: Tensor, piece: np.ndarray) -> Tensor:
+    left, width = s.new_tensor(table[piece, LEFT]), s.new_tensor(table[piece, WIDTH])
+    theta = ((s - left) / width).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
+    terms = coef[torch.as_tensor(piece)].unbind(s.ndim)
+    value = terms[-1]
+    for term in terms[-2::-1]:
+        value = value * theta + term
+    return value
+
+
+def _spline_slopes(width: np.ndarray, h: Tensor, secant: Tensor) -> Tensor:
+    """The slopes that make x'' continuous, and x''' too at the second and last but one knots."""
+    from scipy.sparse import diags_array
+    from scipy.sparse.linalg import splu
+
+    inner = 3 * (h[1:] * secant[:-1] + h[:-1] * secant[1:])
+    below, above = np.append(width[1:], 1.0), np.append(1.0, width[:-1])
+    diagonal = np.concatenate([[1.0], 2 * (width[:-1] + width[1:]), [1.0]])
+    ends = [2 * secant[0], 2 * secant[-1]]  # three samples give a parabola
+    if len(width) > 2:
+        for end, outer, next_in, band in ((0, 0, 1, above), (-1, -1, -2, below)):
+            a, b = width[outer], width[next_in]
+            diagonal[end], band[end] = b, a + b
+            ends[end] = ((3 * a + 2 * b) * b * secant[outer] + a * a * secant[next_in]) / (a + b)
+    matrix = diags_array([below, diagonal, above], offsets=[-1, 0, 1], format="csc")
+    return _Solve.apply(torch.cat([ends[0][None], inner, ends[1][None]]), splu(matrix), "N")
+
+
+class _Solve(torch.autograd.Function):
+    """Solve a factored sparse system along the first axis."""
+
+    @staticmethod
+    def forward(ctx: Any, right: Tensor, factors: Any, transpose: str) -> Tensor:
+        ctx.transposed = factors, "T" if transpose == "N" else "N"
+        solution = factors.solve(as_array(right).reshape(len(right), -1), transpose)
+        return right.new_tensor(solution).reshape(right.shape)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        return _Solve.apply(cotangent, *ctx.transposed), None, None
