@@ -1,0 +1,168 @@
+"""The history of a fit: known, or with unknowns whose derivatives the engine carries along.
+
+Each kind turns parameters (B, lanes, N) into a `Past` of shape (B, lanes, d).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from nddekit.arrays import as_array
+from nddekit.engine.work import SMOOTH
+from nddekit.history import as_past
+from nddekit.pieces import LEFT, WIDTH, Past
+
+from .data import Record, numbers
+from .observe import keyword_defaults
+
+NODES = 0.5 - 0.5 * np.cos(np.linspace(0, np.pi, 5))
+QUARTIC = np.linalg.inv(np.vander(NODES, increasing=True))  # values at the nodes -> coefficients
+B_SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
+
+
+def evaluate(past: Past, times: np.ndarray) -> np.ndarray:
+    """(len(times), *shape), at times before the initial one."""
+    piece = np.maximum(np.searchsorted(past.table[:-1, LEFT], times, side="right") - 1, 0)
+    theta = (times - past.table[piece, LEFT]) / past.table[piece, WIDTH]
+    powers = np.vander(theta, past.coef.shape[1], increasing=True)
+    return np.einsum("nt,nt...->n...", powers, past.coef[piece])
+
+
+def _smooth(knots: np.ndarray, coef: np.ndarray) -> Past:
+    return Past.between(knots, coef, coef[-1].sum(0), [SMOOTH] * len(coef) + [1])
+
+
+def _fit_states(values: np.ndarray, lead: int, d: int) -> np.ndarray:
+    """With a last axis over the states, after `lead` other axes."""
+    if values.shape[lead:] != (d,) and (values.ndim > lead or d > 1):
+        raise ValueError(f"the history gives {values.shape[lead:]} at each time, but needs ({d},)")
+    return values.reshape(*values.shape[:lead], d)
+
+
+class Constant:
+    """For each state a number, or the name of a parameter."""
+
+    def __init__(self, entries: list[float | str]) -> None:
+        self.entries = entries
+
+    def past(self, values: np.ndarray, index: dict[str, int], t0: float, reach: float) -> Past:
+        level = np.zeros((*values.shape[:2], len(self.entries)))
+        for k, entry in enumerate(self.entries):
+            if isinstance(entry, str):
+                level[:, :, k] = values[:, :, index[entry]]
+            else:
+                level[:, 0, k] = entry
+        return Past.constant(level, t0)
+
+
+class Known:
+    """A series, a solution or a function with nothing to fit."""
+
+    def __init__(self, history: Any, d: int) -> None:
+        self.history, self.d = history, d
+        self.sampled: dict[tuple[float, float], Past] = {}
+
+    def past(self, values: np.ndarray, index: dict[str, int], t0: float, reach: float) -> Past:
+        if (t0, reach) not in self.sampled:
+            with torch.no_grad():
+                table, coef, start = as_past(self.history, t0, reach, 1e-8)
+            start, coef = _fit_states(as_array(start), 0, self.d), as_array(coef)
+            self.sampled[t0, reach] = Past(table, coef.reshape(*coef.shape[:2], self.d), start)
+        table, coef, start = self.sampled[t0, reach]
+        first = np.eye(values.shape[1], 1)[None]
+        return Past(table, coef[:, :, None, None] * first, start * first)
+
+
+class Function:
+    """A smooth PyTorch function of time, whose keyword defaults are parameters."""
+
+    def __init__(self, function: Callable, d: int) -> None:
+        self.function, self.d, self.defaults = function, d, keyword_defaults(function)
+
+    def past(self, values: np.ndarray, index: dict[str, int], t0: float, reach: float) -> Past:
+        knots = np.linspace(t0 - reach, t0, 49)
+        s = torch.from_numpy((knots[:-1, None] + reach / 48 * NODES).ravel())
+        own = values[:, :, [index[name] for name in self.defaults]]
+        # Central differences, as users' functions need not suit forward-mode autograd.
+        step = 1e-5 * (np.abs(own[:, 0]) + 0.01 * np.abs([v or 1 for v in self.defaults.values()]))
+        K = own.shape[2] * (own.shape[1] > 1)
+        nudges = np.eye(own.shape[2])[:K] * step[:, None]
+        points = np.concatenate([own[:, :1], own[:, :1] + nudges, own[:, :1] - nudges], axis=1)
+        flat = torch.from_numpy(points.reshape(-1, own.shape[2]))
+        call = torch.vmap(lambda p: self.function(s, **dict(zip(self.defaults, p, strict=True))))
+        x = _fit_states(as_array(call(flat)), 2, self.d).reshape(len(own), 1 + 2 * K, -1)
+        slopes = (x[:, 1 : 1 + K] - x[:, 1 + K :]) / (2 * step[:, :K, None])
+        lanes = np.concatenate([x[:, :1], own[:, 1:, :K] @ slopes], axis=1)
+        coef = QUARTIC @ lanes.reshape(*own.shape[:2], 48, 5, self.d)
+        return _smooth(knots, coef.transpose(2, 3, 0, 1, 4))
+
+
+class Spline:
+    """A cubic spline through the data up to t0, whose K coefficients are fitted with the rest.
+
+    Treating noisy data as an exact history would bias the estimates and shrink their errors.
+    """
+
+    def __init__(self, record: Record, direct: list, states: tuple[str, ...], pace: float) -> None:
+        begin, length = record.t[0], record.t0 - record.t[0]
+        most = np.sum(record.t <= record.t0) // 2
+        pieces = int(np.clip(min(np.ceil(2 * length / pace), most), 1, 60))
+        self.knots = np.linspace(begin, record.t0, pieces + 1)
+        self.basis = np.zeros((pieces + 1, 4, pieces + 3))
+        for i in range(pieces):
+            self.basis[1 + i, :, i : i + 4] = B_SPLINE
+        self.basis[0, 0] = self.basis[1, 0]  # before the data, the first value holds
+        self.knots = np.append(begin - length, self.knots)
+        fine = np.linspace(begin, record.t0, 20 * pieces)
+        design, guesses, ridges = evaluate(_smooth(self.knots, self.basis), fine), [], []
+        for k, state in enumerate(states):
+            y = record.y[:, direct.index(k)] if k in direct else record.t * np.nan
+            if not (seen := ~np.isnan(y)).any():
+                raise ValueError(
+                    f"to start from the data, every state must be measured, but {state} is not "
+                    f"near t = {begin:g}; give another kind of history, and no segment"
+                )
+            guesses.append(np.linalg.lstsq(design, np.interp(fine, record.t[seen], y[seen]))[0])
+            ridges.append(np.full(pieces + 3, 1e-4 / (np.var(y[seen]) or 1.0)))
+        self.guess, self.ridge = np.concatenate(guesses), np.concatenate(ridges)
+
+    def shaped(self, own: np.ndarray | None, lanes: int) -> Past:
+        """From coefficients (B, K), whose derivatives are the last K lanes, or from the guess."""
+        coefficients = np.zeros((1 if own is None else len(own), lanes, len(self.guess)))
+        coefficients[:, 0] = self.guess if own is None else own
+        if own is not None:
+            coefficients[:, -len(self.guess) :] = np.eye(len(self.guess))
+        by_state = coefficients.reshape(len(coefficients), lanes, -1, self.basis.shape[2])
+        return _smooth(self.knots, np.tensordot(self.basis, by_state, (2, 3)))
+
+
+History = Constant | Known | Function | Spline
+
+
+def interpret(history: Any, states: tuple[str, ...], values: dict, suffix: str) -> History | None:
+    """The kind of history that the user means, or None for the data. Adds to `values`."""
+    if isinstance(history, str) and history == "data":
+        return None
+    if callable(history):
+        for name, value in keyword_defaults(history).items():
+            values.setdefault(name, value)
+        return (Function if keyword_defaults(history) else Known)(history, len(states))
+    listed = isinstance(history, list | tuple) or getattr(history, "ndim", 0) > 0
+    given = list(history) if listed else [history] * len(states)
+    if len(given) != len(states):
+        raise ValueError(
+            f"history has {len(given)} entries, but needs one for each of {', '.join(states)}. "
+            "For samples over time, give nk.Series(times, values)"
+        )
+    entries: list[float | str] = []
+    for state, entry in zip(states, given, strict=True):
+        if entry is None:
+            entry = f"{state}0{'_history' * (f'{state}0' in values)}{suffix}"
+        if not isinstance(entry, str) and not np.isfinite(
+            entry := numbers(entry, "history").item()
+        ):
+            raise ValueError(f"the history of {state} is {entry}; give a number, or None to fit it")
+        entries.append(entry)
+    return Constant(entries)
