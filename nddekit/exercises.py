@@ -117,7 +117,9 @@ def _attempted(value: Any) -> Any:
 
 
 def _matches(result: Any, expected: Any, tol: float) -> bool:
-    if isinstance(expected, sympy.Expr):
+    if isinstance(expected, sympy.Expr) or (
+        isinstance(result, sympy.Expr) and result.free_symbols and not callable(expected)
+    ):
         return sympy.simplify(sympy.nsimplify(result - expected, rational=True)) == 0
     if callable(expected):
         return bool(expected(result))

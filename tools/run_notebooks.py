@@ -28,8 +28,10 @@ def run(path: Path) -> None:
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
         cell.metadata = {key: cell.metadata[key] for key in ["tags"] if key in cell.metadata}
-        if cell.cell_type == "code" and cell.source.startswith("# Check"):
-            cell.metadata["jupyter"] = {"source_hidden": True}
+        if cell.cell_type == "code":
+            cell.outputs = [out for out in cell.outputs if out.get("data") != {}]  # progress bars
+            if cell.source.startswith("# Check"):
+                cell.metadata["jupyter"] = {"source_hidden": True}
     nbformat.write(notebook, path)
 
 

@@ -1,0 +1,228 @@
+"""Theorem 1 of Stephany et al., *Learning the Delay in Delay Differential Equations*."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from sympy.core.function import AppliedUndef
+from torch import Tensor
+
+from . import parameters
+from .arrays import as_tensor
+from .dde import DDE
+from .equation import Equation, EquationModel
+from .lowering import JUMP
+from .solution import Solution
+from .solver import solve
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """What `adjoint` returns."""
+
+    J: Tensor  # the loss
+    x: Solution
+    lam: Callable[[Any], Tensor]  # λ at any times in the span, shaped like x(s)
+    delays: Tensor
+    theta: dict[str, Tensor]  # the whole derivative in each parameter, as backward() gives it
+    tau: Tensor  # the derivative in each of the delays
+    x0: Tensor  # the gradient in the constant history, shaped like the state
+
+
+def adjoint(
+    model: EquationModel | DDE,
+    history: Any,
+    t: Any,
+    running: Callable[[Tensor, Tensor], Tensor] | None = None,
+    terminal: Callable[[Tensor], Tensor] | None = None,
+    *,
+    theta: Mapping[str, Tensor] | None = None,
+    rtol: float | None = None,
+) -> Adjoint:
+    """The adjoint λ and the gradients of J = ∫ ℓ(t, x(t)) dt + g(x(T)), from their equations::
+
+        λ'(t) = ∇ℓ - f_x(t)ᵀ λ(t) - 1[t < T - τ] f_y(t + τ)ᵀ λ(t + τ),    λ(T) = -∇g      (3)
+
+        ∇_θ J  = -∫ f_θᵀ λ dt                           from 0 to T                       (4)
+        ∂J/∂τ  = ∫ <f_y(t + τ)ᵀ λ(t + τ), x'(t)> dt     from 0 to T - τ
+        ∇_x0 J = -λ(0) - ∫ f_yᵀ λ dt                    from 0 to τ
+
+    Each delay has its own term in f_y. This is the continuous adjoint, for study and for
+    checking. To train, use ``backward()``, which gives the same gradients far faster.
+
+    Parameters
+    ----------
+    model, history
+        As for `solve`, with constant delays, a field that does not jump, and a constant history.
+    t : (n,)
+        The initial time, any times at which the running cost has a corner, and T.
+    running, terminal
+        ℓ(t, x) and g(x) in PyTorch. Each takes one state and returns a scalar.
+    theta
+        Further tensors to differentiate in, by name, such as those in a field's closure.
+
+    Examples
+    --------
+    >>> result = adjoint(DDE(lambda t, x, y: -y, 1.0), 1.0, [0, 1.5], terminal=lambda x: x)
+    >>> [round(value.item(), 6) for value in (result.lam(0.0), result.tau, result.x0)]
+    [-0.5, -0.5, -0.375]
+    """
+    if running is None and terminal is None:
+        raise ValueError("Give a cost: running=lambda t, x: ..., terminal=lambda x: ..., or both.")
+    if callable(history):
+        raise TypeError("Theorem 1 is for a constant history. For any other, use backward().")
+    named = parameters.tensors(model) | dict(theta or {})
+    named = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
+    if isinstance(model, EquationModel):
+        _require_smooth(model.equation)
+        if any(value.numel() > 1 for value in model.values().values()):
+            raise ValueError("The model is a batch of parameter values. Give one member.")
+    with torch.no_grad():
+        x = solve(model, history, t, rtol=rtol)
+    start, T, x_T = x.t[0], x.t[-1], x.x[-1]
+    thetas, delays = list(named.values()), model.delays.detach().reshape(-1).to(T)
+    lags = torch.cat([torch.zeros(1), delays])
+
+    @torch.enable_grad()
+    def linearise(t: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """f along the solution, and the x and ys that it can be differentiated in."""
+        with torch.no_grad():
+            states = [state.clone().requires_grad_() for state in x((t - lags).clamp(start, T))]
+        return model.field(t, *states), states
+
+    def cost(function: Callable[..., Tensor] | None, *arguments: Tensor) -> Tensor:
+        with torch.enable_grad():
+            value = x_T.new_zeros(()) if function is None else function(*arguments)
+        if not torch.is_tensor(value) or value.numel() != 1:
+            raise ValueError(f"A cost must return one number as a tensor, not {value!r:.60}.")
+        return value
+
+    # In the reversed time s = -t, equation 3 is a DDE whose history of zero is the indicator.
+    # The integrals ride along in its state, z = (λ, J, ∂J/∂τ, ∇_x0 J + λ, ∇_θ J), so that the
+    # tolerance holds for them too.
+    shapes = [x_T.shape, torch.Size(), delays.shape, x_T.shape, *(p.shape for p in thetas)]
+
+    def pack(*parts: Tensor) -> Tensor:
+        return torch.cat([part.detach().reshape(-1).to(x_T) for part in parts])
+
+    def unpack(z: Tensor) -> list[Tensor]:
+        parts = z.split([shape.numel() for shape in shapes], -1)
+        return [p.reshape(z.shape[:-1] + shape) for p, shape in zip(parts, shapes, strict=True)]
+
+    def backwards(s: Tensor, z: Tensor, *z_ahead: Tensor) -> Tensor:
+        t, lam = -s, unpack(z)[0]
+        f, (x_t, *ys) = linearise(t)
+        ell = cost(running, t, x_t)
+        # Each of these is the derivative of ℓ - <λ, f>.
+        by_x, *others = _pull([(ell, torch.ones_like(ell)), (f, -lam)], [x_t, *ys, *thetas])
+        by_ys, by_theta = others[: len(ys)], others[len(ys) :]
+        lam_dot, by_tau, by_x0 = by_x, torch.zeros_like(delays), sum(by_ys, 0 * lam)
+        for k, (tau, later) in enumerate(zip(delays, z_ahead, strict=True)):
+            f_ahead, states = linearise(torch.minimum(t + tau, T))
+            (echo,) = _pull([(f_ahead, unpack(later)[0])], [states[1 + k]])  # f_yᵀ λ at t + τ
+            lam_dot = lam_dot - echo
+            by_tau[k] = (echo * f).sum()
+            by_x0 = by_x0 + echo  # from 0 to τ is from 0 to T, less from τ to T
+        return pack(-lam_dot, ell, by_tau, by_x0, *by_theta)
+
+    end = x_T.clone().requires_grad_()
+    g = cost(terminal, end)
+    g_x, *g_theta = _pull([(g, torch.ones_like(g))], [end, *thetas])
+    z_T = pack(-g_x, g, 0 * delays, 0 * x_T, *g_theta)
+    corners = torch.cat([x.t, (x.breakpoints[:, None] - lags).flatten()])
+    stops = (-corners[corners >= start]).unique()
+    with torch.no_grad():
+        z = solve(
+            DDE(backwards, delays), 0 * z_T, [-T, -start], x0=z_T, rtol=rtol, breakpoints=stops
+        )
+    lam_0, J, by_tau, by_x0, *by_theta = unpack(z.x[-1])
+
+    with torch.enable_grad():  # a parameter that sets a delay gets that delay's share too
+        by_delays = _pull([(model.delays, by_tau.reshape(model.delays.shape))], thetas)
+    total = {name: a.to(b) + b for name, a, b in zip(named, by_theta, by_delays, strict=True)}
+
+    @torch.no_grad()
+    def lam(s: Any) -> Tensor:
+        return unpack(z(-as_tensor(s, "s")))[0]
+
+    return Adjoint(J, x, lam, delays, total, by_tau, by_x0 - lam_0)
+
+
+def _pull(pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Σ Jacobianᵀ · vector over (output, vector) pairs, for each of the inputs."""
+    pairs = [(output, vector.to(output)) for output, vector in pairs if output.requires_grad]
+    if not pairs or not inputs:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    outputs, vectors = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, inputs, vectors, retain_graph=True, materialize_grads=True)
+
+
+def _require_smooth(equation: Equation) -> None:
+    if equation.inputs or any(lookup.source == JUMP for lookup in equation.lowered.lookups):
+        raise ValueError(
+            f"Theorem 1 is for a field with no jumps or measured inputs, and {equation.name} has "
+            "one. backward() differentiates it."
+        )
+    equation.lags  # noqa: B018 - it raises if a delay varies
+
+
+@dataclass(frozen=True, repr=False)
+class Formulas:
+    """Equations that Jupyter typesets. `rows` maps each left side to its right side, in SymPy."""
+
+    rows: dict[sympy.Expr, sympy.Expr]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{left} = {right}" for left, right in self.rows.items())
+
+    def _repr_latex_(self) -> str:
+        rows = [f"{sympy.latex(left)} &= {sympy.latex(right)}" for left, right in self.rows.items()]
+        rows.append(
+            r"& \text{with } \lambda(T) = -\nabla g \text{, and } \lambda = 0 \text{ after } T"
+        )
+        return r"$\displaystyle \begin{aligned}" + r" \\[1ex] ".join(rows) + r"\end{aligned}$"
+
+
+def adjoint_equation(equation: Equation | EquationModel) -> Formulas:
+    """Write out equations 3 and 4 for an equation: λ', then the derivative in each parameter.
+
+    λ is zero after T, which takes the place of the indicator.
+
+    >>> from nddekit import systems
+    >>> for left, right in adjoint_equation(systems.decay).rows.items():
+    ...     print(right)
+    -a*lambda(t) - b*lambda(t + tau) + ell_x(t)
+    -Integral(lambda(t)*x(t), (t, 0, T))
+    -Integral(lambda(t)*x(t - tau), (t, 0, T))
+    Integral(b*lambda(t + tau)*Derivative(x(t), t), (t, 0, T - tau))
+    """
+    equation = equation.equation if isinstance(equation, EquationModel) else equation
+    if not isinstance(equation, Equation):
+        raise TypeError(f"Only an nk.equation has formulas, not a {type(equation).__name__}.")
+    _require_smooth(equation)
+    t, T, J = equation.t, *sympy.symbols("T J")
+    rhs, now, delayed = equation.autonomous_form()
+    calls = {call.name: call.func for call in sympy.Tuple(*equation.rhs).atoms(AppliedUndef)}
+    states = [calls.get(name, sympy.Function(name)) for name in equation.states]
+    lags = list(zip([0, *equation.lags], [now, *delayed], strict=True))
+    along = {y: x(t - lag) for lag, ys in lags for x, y in zip(states, ys, strict=True)}
+    lams = [sympy.Function(f"lambda_{x}" if len(states) > 1 else "lambda")(t) for x in states]
+
+    def pull(variable: sympy.Symbol, lag: Any = 0) -> sympy.Expr:
+        """The derivative of <λ, f> in the variable, at the time t + lag."""
+        terms = [sympy.factor(f.diff(variable)) * lam for f, lam in zip(rhs, lams, strict=True)]
+        return sympy.Add(*terms).xreplace(along).subs(t, t + lag)
+
+    rows = {}
+    for i, (x, lam) in enumerate(zip(states, lams, strict=True)):
+        ell_x = sympy.Function(f"ell_{x}")(t)
+        rows[lam.diff(t)] = ell_x - sum(pull(ys[i], lag) for lag, ys in lags)
+    for p in equation.symbols.values():
+        parts = [-sympy.Integral(pull(p), (t, 0, T))] if pull(p) != 0 else []
+        for lag, ys in lags[1:]:
+            echo = sum(pull(y, lag) * x(t).diff(t) for x, y in zip(states, ys, strict=True))
+            parts.append(lag.diff(p) * sympy.Integral(echo, (t, 0, T - lag)))
+        rows[sympy.Derivative(J, p)] = sympy.Add(*parts)
+    return Formulas(rows)
