@@ -1,0 +1,142 @@
+"""Whether small disturbances of an equilibrium grow, and from which delay on."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import brentq
+
+from nddekit.progress import progress
+from nddekit.stability.spectrum import reach, rightmost
+from nddekit.stability.steady import Family, grid
+
+MAX_ROOTS = 200
+
+
+def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
+    """The constant solutions, shape (n, d), in ascending order of the sum of their states.
+
+    Newton's method starts from sizes of 1e-12 to 1e12; with many states it may miss some. Here and
+    in the other functions, `model` is an equation with constant delays, or a result of `nk.fit`.
+    With `near`, a state, only the nearest equilibrium is returned.
+
+    >>> import nddekit as nk
+    >>> equilibria(nk.systems.logistic(a=0.5))
+    array([[0.],
+           [2.]])
+    """
+    family = Family(model)
+    return family.equilibria(family.theta({})[0], near)
+
+
+def roots(model: Any, count: int = 6, *, near: Any = None) -> np.ndarray:
+    """The `count` rightmost distinct λ for which a disturbance can go like exp(λ t).
+
+    They solve det(λ I - A_0 - Σ A_k exp(-λ τ_k)) = 0 at the largest equilibrium, or the one nearest
+    to `near`, which is stable if all have Re λ < 0. A conjugate pair is never split, so there may
+    be one more; and without delayed feedback there are at most d.
+
+    >>> import nddekit as nk
+    >>> roots(nk.systems.logistic(r=1.0, tau=1.0), 2).round(6)
+    array([-0.318132+1.337236j, -0.318132-1.337236j])
+    """
+    if count not in range(1, MAX_ROOTS + 1):
+        raise ValueError(f"count is {count!r}, but must be a whole number from 1 to {MAX_ROOTS}.")
+    found: list[complex] = []
+    for root in rightmost(*_linearised(Family(model), {}, near), int(count))[0]:
+        if len(found) < count and np.isfinite(root):
+            found += [root, root.conjugate()] if root.imag else [root]
+    return np.array(found)
+
+
+def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> float:
+    """The least value of the delay parameter `name` at which the equilibrium is unstable.
+
+    It is 0 if the equilibrium is unstable without delay, and infinity if no delay makes it so.
+    The equilibrium is chosen as in `roots`, anew for each delay. `name` may be left out if only
+    one parameter sets a delay. The search goes in steps of 3%, so it can miss a narrower window.
+
+    >>> import nddekit as nk
+    >>> round(critical_delay(nk.systems.logistic(r=1.0)), 6)
+    1.570796
+    """
+    family = Family(model)
+    names = list(family.equation.delay_parameters)
+    name = names[0] if name is None and len(names) == 1 else name
+    if name is None or name not in names:
+        raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
+    own = family.values[name].item()
+    A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])}, near)
+    # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
+    pace = reach(A[:2], lags[:2], np.zeros(2)).max() or abs(np.linalg.eigvals(A[:2])).max() or 1.0
+    values = np.append(0, np.geomspace(1e-3, 60, 370) / pace / (abs(lags[2] - lags[1]).max() or 1))
+    rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
+
+    def excess(value: float, level: float) -> float:
+        return _leading(family, {name: np.array([value])}, near)[0].real - level
+
+    for part in (values[:290], values[289:330], values[329:]):  # long delays cost the most
+        rates = _leading(family, {name: part}, near).real
+        if (rates > rounding).any():
+            i = int((rates > rounding).argmax())
+            if i == 0 or np.isnan(rates[i - 1]):
+                return float(part[i])
+            stable = np.flatnonzero(rates[:i] < -1e-6 * rounding)
+            low, level = (part[stable[-1]], 0.0) if len(stable) else (part[i - 1], rounding)
+            return brentq(excess, low, part[i], (level,), xtol=1e-14 * part[i])
+    return math.inf
+
+
+@dataclass(repr=False)
+class Chart:
+    """The rightmost root on a grid, one axis for each item of `axes`; NaN if no equilibrium."""
+
+    axes: dict[str, np.ndarray]
+    root: np.ndarray
+
+    @property
+    def stable(self) -> np.ndarray:
+        """Where small disturbances die out."""
+        return self.root.real < 0
+
+    def __repr__(self) -> str:
+        return f"Chart over {' and '.join(self.axes)}, stable at {self.stable.mean():.0%} of points"
+
+
+def chart(model: Any, over: Mapping[str, Any], *, near: Any = None) -> Chart:
+    """The rightmost root over a grid of one or two parameters, each given as name: values.
+
+    The equilibrium is chosen as in `roots`, anew at each point.
+
+    >>> import nddekit as nk
+    >>> chart(nk.systems.logistic(), {"tau": [1.0, 2.0], "r": [0.5, 1.0]}).stable
+    array([[ True,  True],
+           [ True, False]])
+    """
+    axes = grid(over, 2)
+    mesh = np.meshgrid(*axes.values(), indexing="ij")
+    changes = {name: values.ravel() for name, values in zip(axes, mesh, strict=True)}
+    return Chart(axes, _leading(Family(model), changes, near).reshape(mesh[0].shape))
+
+
+def _linearised(family: Family, changes: dict, near: Any) -> tuple[np.ndarray, np.ndarray]:
+    A, lags = family.linearise(family.theta(changes), near)
+    if not np.isfinite(A[0]).all():
+        raise ValueError(
+            f"Found no equilibrium of {family.equation.name} at which it has a derivative. "
+            "If there is one, give a guess as near=."
+        )
+    return np.where(np.isfinite(A), A, A[0]), lags
+
+
+def _leading(family: Family, changes: dict, near: Any) -> np.ndarray:
+    """The rightmost root for each parameter set."""
+    A, lags = family.linearise(family.theta(changes), near)
+    root, good = np.full(len(A), np.nan + 0j), np.flatnonzero(np.isfinite(A).all(axis=(1, 2, 3)))
+    size = 4000 // family.d**2 + 1
+    for start in progress(range(0, len(good), size), "roots"):
+        part = good[start : start + size]
+        root[part] = rightmost(A[part], lags[part], 1)[:, 0]
+    return root

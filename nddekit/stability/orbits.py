@@ -1,0 +1,173 @@
+"""What solutions do in the long run: the bifurcation diagram and the largest Lyapunov exponent."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nddekit.arrays import as_array, check_output
+from nddekit.engine.work import SMOOTH
+from nddekit.errors import SolveError
+from nddekit.history import as_past
+from nddekit.native import Simulator
+from nddekit.pieces import Past
+from nddekit.progress import progress
+from nddekit.stability.spectrum import CHUNK
+from nddekit.stability.steady import Family, grid
+
+RTOL = 1e-6
+SIZE = 1e140  # of a fresh disturbance: the equation for it is linear, so it may shrink or grow
+
+
+@dataclass(repr=False)
+class Diagram:
+    """Each peak or trough of `state` is one entry of `extrema`, at that entry of `values`.
+
+    `failed` lists the values of the parameter `name` at which the solution blew up.
+    """
+
+    name: str
+    state: str
+    values: np.ndarray
+    extrema: np.ndarray
+    failed: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"Diagram of {self.state} over {self.name}; {len(self.failed)} solves failed"
+
+
+class _Orbits:
+    """Solutions from one history at time 0, and the time scales that set the defaults."""
+
+    def __init__(self, family: Family, history: Any, over: dict, *times: float | None) -> None:
+        if not all(time is None or 0 < time < math.inf for time in times):
+            raise ValueError(f"transient and span are {times}, but must be positive and finite.")
+        self.theta = family.theta(over)
+        lag = family.lags(self.theta).max()
+        past = as_past(history, 0.0, lag, RTOL)
+        if past.start.shape not in ((), (1,), (family.d,)):
+            raise ValueError(
+                f"The history has the shape {tuple(past.start.shape)}, but must give one number, "
+                f"or one for each of {family.equation.states}."
+            )
+        coef = as_array(past.coef).reshape(*past.coef.shape[:2], -1) * np.ones(family.d)
+        self.past = Past(past.table, coef, as_array(past.start) * np.ones(family.d))
+        A = family.A(np.array([[*k * self.past.start, *self.theta[-1]] for k in (0.5, 1, 2)]))
+        self.rate = abs(np.linalg.eigvals(np.where(np.isfinite(A), A, 0))).max()
+        self.unit = max(lag, 1 / self.rate if self.rate else 0) or 1.0
+
+
+def bifurcation(
+    model: Any,
+    history: Any,
+    over: Mapping[str, Any],
+    *,
+    state: str | None = None,
+    transient: float | None = None,
+    span: float | None = None,
+) -> Diagram:
+    """The peaks and troughs that remain in the long run, for each value of one parameter.
+
+    Parameters
+    ----------
+    history
+        As for `nk.solve`, with the initial time at 0.
+    over
+        The parameter's name, to its values.
+    state
+        The state to watch; by default the first.
+    transient, span
+        The time that is left out, and the time then watched. By default 100 and 50 times the
+        longest delay, or the equation's own time scale if that is longer.
+
+    Examples
+    --------
+    >>> import nddekit as nk
+    >>> diagram = bifurcation(nk.systems.logistic(), 0.5, {"tau": [1.0, 2.0]})
+    >>> np.unique(diagram.extrema[diagram.values == 2].round(2))
+    array([0.07, 2.9 ])
+    """
+    family, axes = Family(model), grid(over, 1)
+    ((name, values),), states = axes.items(), family.equation.states
+    if (state := state or states[0]) not in states:
+        raise ValueError(f"state is {state!r}, but must be one of {states}.")
+    orbits = _Orbits(family, history, axes, transient, span)
+    transient, span = transient or 100 * orbits.unit, span or 50 * orbits.unit
+    samples = 3 + int(span / orbits.unit * np.clip(4 * orbits.rate * orbits.unit, 40, 1000))
+    check_output(10 * samples * family.d)
+    t = np.append(0, np.linspace(transient, transient + span, samples))
+    simulator, size = Simulator(family.equation, t, rtol=RTOL), CHUNK // (samples * family.d) + 2
+    members, heights = [], []
+    for first in progress(range(0, len(values), size), "bifurcation"):
+        x = simulator.values(orbits.theta[first : first + size], orbits.past)
+        x = np.ascontiguousarray(x[:, 1:, states.index(state)])
+        rise = np.diff(x)
+        turns = ((rise[:, :-1] > 0) & (rise[:, 1:] <= 0)) | (
+            (rise[:, :-1] < 0) & (rise[:, 1:] >= 0)
+        )
+        b, i = np.nonzero(turns & np.isfinite(x[:, -1:]))
+        before, after = rise[b, i], rise[b, i + 1]
+        tips = x[b, i + 1] - (before + after) ** 2 / (8 * (after - before))  # of a parabola
+        still = np.setdiff1d(np.arange(len(x)), b)  # these count with their last value
+        members += [first + b, first + still]
+        heights += [tips, x[still, -1]]
+    at, extrema = values[np.concatenate(members)], np.concatenate(heights)
+    good = np.isfinite(extrema)
+    return Diagram(name, state, at[good], extrema[good], at[~good])
+
+
+def lyapunov(
+    model: Any,
+    history: Any,
+    over: Mapping[str, Any] | None = None,
+    *,
+    transient: float | None = None,
+    span: float | None = None,
+) -> Any:
+    """The mean growth rate of a small disturbance: positive for chaos, 0 on a cycle.
+
+    The arguments are those of `bifurcation`, but the default span is 5,000 delays. In chaos the
+    result is an average, whose error falls like 1 / √span. With `over` it is an array, with NaN
+    where the solution blew up.
+
+    >>> import nddekit as nk
+    >>> round(lyapunov(nk.systems.logistic(r=1.0, tau=1.0), 0.5), 3)
+    -0.318
+    """
+    family = Family(model)
+    orbits = _Orbits(family, history, grid(over, 1) if over else {}, transient, span)
+    transient, span = transient or 100 * orbits.unit, span or 5000 * orbits.unit
+    past, theta, unit = orbits.past, orbits.theta, orbits.unit
+    nudge = np.zeros_like(past.coef)
+    nudge[:, 0] = SIZE * np.random.default_rng(0).uniform(0.5, 1, family.d)
+    past = Past(past.table, np.stack([past.coef, nudge], 2), np.stack([past.start, nudge[0, 0]]))
+    now, stretch, growth, counted = 0.0, unit, np.zeros(len(theta)), 0.0
+    window = np.linspace(-unit, 0, 257)
+    check_output(10 * len(window) * len(theta) * family.d)
+    with progress(label="Lyapunov exponent", total=100) as bar, np.errstate(all="ignore"):
+        # The window's own swings matter less than 0.1% once the growth passes a factor exp(±2000).
+        while counted < span * (1 - 1e-9) and (abs(growth) < 2000).any():
+            warming = now < transient * (1 - 1e-9)
+            stretch = max(min(stretch, transient - now if warming else span - counted), unit)
+            knots = np.maximum(now + stretch + window, now)
+            t = np.append(now, knots)
+            simulator = Simulator(family.equation, t, rtol=RTOL, tangent_rtol=RTOL)
+            z = simulator.tangents(theta, past, np.zeros((1, theta.shape[1])))[:, 1:].swapaxes(0, 1)
+            # The state of a delay equation is a whole window, so that is what is measured, scaled
+            # back, and handed to the next stretch as its history.
+            gain = np.abs(z[:, :, 1]).mean(axis=(0, 2)) / SIZE
+            z[:, :, 1] /= gain[:, None]
+            past = Past.between(knots, np.stack([z[:-1], np.diff(z, axis=0)], 1), z[-1], SMOOTH)
+            growth += np.log(gain) * (not warming)
+            now, counted = now + stretch, counted + stretch * (not warming)
+            # Growth need only stay in range, but a fading tangent slips out of error control.
+            change = np.fmax.reduce(np.maximum(np.log(gain) / 100, -np.log(gain) / 4), initial=0.25)
+            stretch = min(stretch / change, 500 * unit)
+            bar.update(100 * now / (transient + span) - bar.n)
+    if over:
+        return growth / (counted or math.nan)
+    if not np.isfinite(growth[0]):
+        raise SolveError(f"The solve failed before t = {now:g}. nk.solve will say why.", now)
+    return float(growth[0] / counted)
