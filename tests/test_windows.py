@@ -1,0 +1,97 @@
+"""Training on windows, and learning a network with its delay."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import nddekit as nk
+from nddekit.layers import MLP, NeuralDDE, NeuralODE, Windows, learn
+
+EVEN = np.linspace(0, 40, 401)
+UNEVEN = np.sort(np.random.default_rng(0).uniform(0, 40, 400))
+FIXED = {"method": "rk4", "dt": 0.25}
+
+
+def sine_layer():
+    """sin t solves x' = -x(t - π/2)."""
+    return NeuralDDE(lambda t, x, y: -y, np.pi / 2, **FIXED)
+
+
+@pytest.mark.parametrize("t", [EVEN, UNEVEN, UNEVEN + 1e9])
+def test_the_true_model_forecasts_every_window(t):
+    data = np.stack([np.sin(t - t[0]), np.cos(t - t[0])], 1)
+    data[::7, 1] = np.nan
+    assert Windows(t, data, length=4, reach=2).loss(sine_layer()) < 1e-6
+
+
+def test_the_loss_is_the_mean_over_each_windows_own_samples():
+    windows = Windows(UNEVEN, 3 * UNEVEN, length=2, reach=0)
+    still = NeuralODE(lambda t, x: 0 * x, augment=1)
+    since = UNEVEN - UNEVEN[0] - windows.starts[[5, 2, 40], None].numpy()
+    expected = np.mean((3 * since[(since > 0) & (since <= 2)]) ** 2)
+    assert windows.loss(still, [5, 2, 40]).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_no_history_is_invented_across_a_gap():
+    t = EVEN[(EVEN < 15) | (EVEN > 24)]
+    windows = Windows(t, np.sin(t), length=4, reach=2)
+    assert not ((windows.starts > 15) & (windows.starts < 26)).any()
+    assert windows.loss(sine_layer()) < 1e-6
+
+
+def test_noise_is_smoothed_out_of_the_history():
+    noise = 0.1 * np.random.default_rng(1).normal(size=len(EVEN))
+    loss = Windows(EVEN, np.sin(EVEN) + noise, length=2, reach=2).loss(sine_layer())
+    assert 0.8 * noise.var() < loss < 1.3 * noise.var()
+
+
+def test_training_finds_a_weight_and_a_delay_from_uneven_samples():
+    class Feedback(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = nn.Parameter(torch.tensor(0.5))
+
+        def forward(self, t, x, y):
+            return -self.a * y
+
+    layer = NeuralDDE(Feedback(), 1.1, learn_delays=(0.6, 2), method="rk4", dt=0.5)
+    Windows(UNEVEN, np.sin(UNEVEN), length=2, reach=2).train(layer, steps=120, lr=0.1)
+    assert [layer.field.a.item(), layer.delays.item()] == pytest.approx([1, np.pi / 2], abs=0.01)
+
+
+def test_learn_finds_the_delay_in_noise_whatever_the_units():
+    t = np.arange(700.0)
+    x = nk.solve(nk.systems.mackey_glass(tau=17), 0.9, t).x[100:, 0].detach().numpy()
+    t, x = 1e6 + 60 * t[100:], 300 + 1e-3 * x
+    noisy = x + 0.05 * x.std() * np.random.default_rng(0).normal(size=len(x))
+    state = torch.get_rng_state()
+    result = learn(t[:550], noisy[:550], bounds=(5 * 60, 30 * 60), hidden=[12])
+    assert result.delays == pytest.approx([17 * 60], rel=0.01)
+    assert result.notes == []
+    assert np.sqrt(np.mean((result.forecast(t[550:])[:, 0] - x[550:]) ** 2)) < 0.15 * x.std()
+    assert (result.history(t[:550])[:, 0].numpy() - x[:550]).std() < 0.03 * x.std()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_learn_says_that_a_sine_has_no_one_delay():
+    data = np.sin(EVEN) + 0.02 * np.random.default_rng(0).normal(size=len(EVEN))
+    assert "do not single out" in repr(learn(EVEN, data, bounds=(0.8, 2.4), hidden=[4]))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: Windows(EVEN[::-1], EVEN, 1, 1), "increasing"),
+        (lambda: Windows(EVEN, EVEN[1:], 1, 1), r"\(n, d\)"),
+        (lambda: Windows(EVEN, EVEN * np.nan, 1, 1), "at least 10"),
+        (lambda: Windows(EVEN, EVEN, 30, 20), "no window"),
+        (lambda: Windows(EVEN, EVEN, 1, 1).loss(NeuralDDE(MLP(1), 3.0)), "raise reach"),
+        (lambda: learn(EVEN, np.ones(401), (1, 2)), "constant"),
+        (lambda: learn(EVEN, np.sin(EVEN), (1, 30)), "lower the upper bound"),
+        (lambda: learn(EVEN, np.sin(EVEN), [(1, 2)] * 5), "at most 4"),
+    ],
+)
+def test_mistakes_are_named(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()
