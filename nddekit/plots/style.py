@@ -68,13 +68,14 @@ def subplots(
 ) -> tuple[Figure, Any]:
     """``pyplot.subplots`` in this look. With `live`, pyplot never sees the figure: for widgets."""
     size = options.pop("figsize", (7.0 if ncols == 1 else 9.0, 0.4 + 2.8 * nrows))
-    with mpl.rc_context(STYLE):
-        if live:
-            figure = Figure(figsize=size)
-        else:
-            from matplotlib import pyplot
+    make: Any = Figure
+    if not live:
+        from matplotlib import pyplot
 
-            figure = pyplot.figure(figsize=size)
+        make = pyplot.figure
+    # Outside the context, which would undo the settings that a notebook's backend starts with.
+    figure = make(figsize=size, dpi=STYLE["figure.dpi"], layout="constrained")
+    with mpl.rc_context(STYLE):
         return figure, figure.subplots(nrows, ncols, **options)
 
 
