@@ -107,6 +107,8 @@ def test_without_delayed_feedback_there_are_few_roots():
 
     np.testing.assert_allclose(stability.roots(chain()), [-1, -2])
     np.testing.assert_allclose(stability.roots(systems.decay(a=-1.0, b=-2.0, tau=0.0)), [-3])
+    nilpotent = systems.planar_tanh(a11=1.0)
+    np.testing.assert_allclose(stability.roots(nilpotent, near=0), [0], atol=1e-7)
     assert stability.critical_delay(chain()) == math.inf
 
 
@@ -191,6 +193,14 @@ def test_a_chart_follows_the_equilibrium_and_matches_lambert_w():
     assert (found.stable == (expected.real < 0)).all()
 
 
+def test_a_chart_of_a_system_matches_its_modes():
+    a11, tau = np.linspace(-2, 1, 34), np.linspace(0.05, 5, 25)
+    found = stability.chart(systems.planar_tanh(), {"a11": a11, "tau": tau}, near=0)
+    modes = np.linalg.eigvals([[[a, 1], [-1, -1]] for a in a11]).T[..., None]
+    branches = [modes + lambertw(modes * tau * np.exp(-modes * tau), k) / tau for k in range(-3, 4)]
+    np.testing.assert_allclose(found.root.real, np.real(branches).max(axis=(0, 1)), atol=1e-7)
+
+
 def test_a_diagram_shows_rest_a_cycle_and_its_doubling():
     model = systems.mackey_glass()
     diagram = stability.bifurcation(model, 1.2, {"tau": [2.0, 7.0, 15.0]})
@@ -228,7 +238,7 @@ def test_lyapunov_exponents_of_a_cycle_and_of_chaos():
 
     cycle, chaos = stability.lyapunov(systems.mackey_glass(), 1.2, {"tau": [7.0, 30.0]})
     assert abs(cycle) < 1e-5
-    assert chaos == pytest.approx(0.0073, rel=0.05)  # jitcdde's value; see benchmarks/stability.py
+    assert chaos == pytest.approx(0.0071, rel=0.05)  # jitcdde's, over 50,000 delays
     assert stability.lyapunov(lorenz(), [1, 1, 20], span=3000) == pytest.approx(0.9056, rel=0.03)
 
 

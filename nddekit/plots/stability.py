@@ -48,8 +48,7 @@ def chart(result: "Chart", ax: Axes | None = None) -> Axes:
 def bifurcation(result: "Diagram", ax: Axes | None = None) -> Axes:
     """The peaks and troughs from `nk.stability.bifurcation`."""
     ax = axes(ax)
-    dots = {"marker": ".", "markersize": 1.5, "markeredgewidth": 0, "rasterized": True}
-    ax.plot(result.values, result.extrema, linestyle="none", color=COLOURS["truth"], **dots)
+    ax.plot(result.values, result.extrema, ".", c=COLOURS["truth"], ms=1.5, mew=0, rasterized=True)
     ax.set_xlabel(text(symbol(result.name)))
     ax.set_ylabel(f"peaks and troughs of {text(symbol(result.state))}")
     return ax

@@ -1,5 +1,6 @@
 """What solutions do in the long run: the bifurcation diagram and the largest Lyapunov exponent."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class _Orbits:
     def __init__(self, family: Family, history: Any, over: dict, *times: float | None) -> None:
         if not all(time is None or 0 < time < math.inf for time in times):
             raise ValueError(f"transient and span are {times}, but must be positive and finite.")
-        self.theta = family.theta(over)
+        self.equation, self.theta = family.equation, family.theta(over)
         lag = family.lags(self.theta).max()
         past = as_past(history, 0.0, lag, RTOL)
         if past.start.shape not in ((), (1,), (family.d,)):
@@ -137,37 +138,42 @@ def lyapunov(
     -0.318
     """
     family = Family(model)
-    orbits = _Orbits(family, history, grid(over, 1) if over else {}, transient, span)
-    transient, span = transient or 100 * orbits.unit, span or 5000 * orbits.unit
-    past, theta, unit = orbits.past, orbits.theta, orbits.unit
+    if not over:
+        return _exponent(_Orbits(family, history, {}, transient, span), transient, span)
+    ((name, values),) = grid(over, 1).items()
+    exponents = np.full(len(values), np.nan)
+    for i in progress(range(len(values)), "Lyapunov exponents"):
+        with contextlib.suppress(SolveError):
+            orbit = _Orbits(family, history, {name: values[i : i + 1]}, transient, span)
+            exponents[i] = _exponent(orbit, transient, span)
+    return exponents
+
+
+def _exponent(orbit: _Orbits, transient: float | None, span: float | None) -> float:
+    """Carry a disturbance along the solution in stretches, and scale it back after each."""
+    past, theta, unit = orbit.past, orbit.theta, orbit.unit
+    transient, span = transient or 100 * unit, span or 5000 * unit
     nudge = np.zeros_like(past.coef)
-    nudge[:, 0] = SIZE * np.random.default_rng(0).uniform(0.5, 1, family.d)
+    nudge[:, 0] = SIZE * np.random.default_rng(0).uniform(0.5, 1, len(past.start))
     past = Past(past.table, np.stack([past.coef, nudge], 2), np.stack([past.start, nudge[0, 0]]))
-    now, stretch, growth, counted = 0.0, unit, np.zeros(len(theta)), 0.0
-    window = np.linspace(-unit, 0, 257)
-    check_output(10 * len(window) * len(theta) * family.d)
-    with progress(label="Lyapunov exponent", total=100) as bar, np.errstate(all="ignore"):
-        # The window's own swings matter less than 0.1% once the growth passes a factor exp(±2000).
-        while counted < span * (1 - 1e-9) and (abs(growth) < 2000).any():
-            warming = now < transient * (1 - 1e-9)
-            stretch = max(min(stretch, transient - now if warming else span - counted), unit)
-            knots = np.maximum(now + stretch + window, now)
-            t = np.append(now, knots)
-            simulator = Simulator(family.equation, t, rtol=RTOL, tangent_rtol=RTOL)
-            z = simulator.tangents(theta, past, np.zeros((1, theta.shape[1])))[:, 1:].swapaxes(0, 1)
-            # The state of a delay equation is a whole window, so that is what is measured, scaled
-            # back, and handed to the next stretch as its history.
-            gain = np.abs(z[:, :, 1]).mean(axis=(0, 2)) / SIZE
-            z[:, :, 1] /= gain[:, None]
-            past = Past.between(knots, np.stack([z[:-1], np.diff(z, axis=0)], 1), z[-1], SMOOTH)
-            growth += np.log(gain) * (not warming)
-            now, counted = now + stretch, counted + stretch * (not warming)
-            # Growth need only stay in range, but a fading tangent slips out of error control.
-            change = np.fmax.reduce(np.maximum(np.log(gain) / 100, -np.log(gain) / 4), initial=0.25)
-            stretch = min(stretch / change, 500 * unit)
-            bar.update(100 * now / (transient + span) - bar.n)
-    if over:
-        return growth / (counted or math.nan)
-    if not np.isfinite(growth[0]):
-        raise SolveError(f"The solve failed before t = {now:g}. nk.solve will say why.", now)
-    return float(growth[0] / counted)
+    simulator = Simulator(orbit.equation, [0], rtol=RTOL, tangent_rtol=RTOL)
+    now, stretch, growth, counted, window = 0.0, unit, 0.0, 0.0, np.linspace(-unit, 0, 257)
+    # Once the growth passes exp(±2000), the disturbance's own swings matter less than 0.1%.
+    while counted < span * (1 - 1e-9) and abs(growth) < 2000:
+        warming = now < transient * (1 - 1e-9)
+        stretch = max(min(stretch, transient - now if warming else span - counted), unit)
+        knots = np.maximum(now + stretch + window, now)
+        simulator.t = np.append(now, knots)
+        z = simulator.tangents(theta, past, np.zeros_like(theta))[0, 1:]
+        # The state of a delay equation is a whole window: it is measured, and is the next history.
+        gain = abs(z[:, 1]).mean() / SIZE
+        if not 0 < gain < math.inf:
+            raise SolveError(f"The solve failed after t = {now:g}. nk.solve will say why.", now)
+        z[:, 1] /= gain
+        past = Past.between(knots, np.stack([z[:-1], np.diff(z, axis=0)], 1), z[-1], SMOOTH)
+        now, rise = now + stretch, math.log(gain)
+        if not warming:
+            growth, counted = growth + rise, counted + stretch
+        # Growth need only stay in range, but a fading disturbance slips out of error control.
+        stretch = min(stretch / max(rise / 100, -rise / 4, 0.25), 500 * unit)
+    return growth / counted

@@ -65,7 +65,8 @@ def reach(A: np.ndarray, lags: np.ndarray, edge: np.ndarray, above: float = 0.0)
         poles = abs(np.linalg.eigvals(A[i, 0]).imag).T * (1 + 1e-9)
         for omega in np.maximum(np.vstack([ladder, poles]), ladder[0]):
             present = (edge[i] + 1j * omega)[:, None, None] * np.eye(A.shape[-1]) - A[i, 0]
-            gain = abs(np.linalg.solve(present[:, None], past[i])).sum(axis=1)
+            gains = np.linalg.solve(present[:, None], past[i])
+            gain = (gains if past.shape[1] == 1 else abs(gains)).sum(axis=1)  # phases are unknown
             loud = abs(np.linalg.eigvals(np.nan_to_num(gain))).max(axis=1) >= 1
             bound[i] = np.maximum(bound[i], omega * loud)
     return bound
@@ -104,7 +105,8 @@ def _best(A: np.ndarray, lags: np.ndarray, guesses: np.ndarray, count: int) -> n
     """Refine the guesses (B, n), and keep the `count` rightmost distinct roots."""
     roots, step = guesses.copy(), np.full(guesses.shape, np.inf + 0j)
     eye = np.eye(A.shape[-1])
-    rate = abs(np.linalg.eigvals(A)).max(axis=(1, 2))[:, None]
+    rates = abs(np.linalg.eigvals(abs(A))).max(axis=2)
+    rate = rates.max(axis=1, keepdims=True)
     floor = rate.clip(max=1) + 1e-5 * rate  # the size against which a root at 0 is judged
     for _ in range(30):
         b, j = np.nonzero(abs(step) > 1e-13 * (abs(roots) + floor))
@@ -113,16 +115,18 @@ def _best(A: np.ndarray, lags: np.ndarray, guesses: np.ndarray, count: int) -> n
         terms = A[b] * np.exp(-roots[b, j, None] * lags[b])[..., None, None]
         value = roots[b, j, None, None] * eye - terms.sum(axis=1)
         slope = eye + np.einsum("bk,bkpq->bpq", lags[b], terms)
-        slope += (np.linalg.det(slope) == 0)[:, None, None] * 1e-8 * eye
+        slope[~np.isfinite(np.linalg.slogdet(slope).logabsdet)] = eye
         # Newton's method for a matrix: the least step that makes value - step · slope singular.
         ratio = np.linalg.solve(slope, value)
-        lost = ~np.isfinite(ratio).all(axis=(1, 2))
+        lost = ~np.isfinite(ratio.sum(axis=(1, 2)))
         steps = np.linalg.eigvals(np.where(lost[:, None, None], 0, ratio))
         step[b, j] = np.where(lost, np.nan, steps[np.arange(len(b)), abs(steps).argmin(axis=1)])
         roots[b, j] -= step[b, j]
     close = 1e-7 * (abs(roots) + floor)  # a double root is only determined to about 1e-8
     roots = roots.real + 1j * np.where(abs(roots.imag) > close, abs(roots.imag), 0)
-    roots = _sorted(np.where(abs(step) <= close, roots, np.nan))
+    largest = (rates[:, None] * np.exp(-roots.real[..., None] * lags[:, None])).max(axis=2)
+    sound = largest <= 1e6 * (abs(roots) + rate)  # else huge terms cancel, and rounding decides
+    roots = _sorted(np.where(sound & (abs(step) <= close), roots, np.nan))
     same = abs(roots[..., None] - roots[:, None]) <= 1e-7 * (abs(roots) + floor)[..., None]
     roots[np.tril(same, -1).any(axis=2)] = np.nan
     return _sorted(np.hstack([roots, np.full((len(A), count), np.nan)]))[:, :count]

@@ -141,8 +141,8 @@ class Family:
         lags = self.lags(theta)
         # Search widely at a few sets, and from what that finds at all of them.
         few = theta[np.random.default_rng(0).permutation(len(theta))[:12]]
-        starts = [np.zeros((1, self.d)), *(self.equilibria(row, near) for row in few)]
-        starts, chosen = _distinct(np.vstack(starts), np.inf), []
+        found = [np.zeros((1, self.d)), *(self.equilibria(row, near) for row in few)]
+        starts, chosen = _distinct(np.vstack(found), np.inf), []
         for part in np.array_split(theta, len(theta) * starts.size * self.d // CHUNK + 1):
             x = self._newton(starts, part)
             cost = -x.sum(axis=2) if near is None else np.linalg.norm(x - np.ravel(near), axis=2)
@@ -184,7 +184,8 @@ class Family:
 
 def _distinct(x: np.ndarray, most: float = MAX_EQUILIBRIA) -> np.ndarray:
     """The finite rows in ascending order of their sums, once each; at most one more than `most`."""
-    rest, kept = x[np.isfinite(x).all(axis=1)], []
+    rest = x[np.isfinite(x).all(axis=1)]
+    kept: list[np.ndarray] = []
     while len(rest) and len(kept) <= most:
         kept.append(rest[0])
         rest = rest[~np.isclose(rest, rest[0], 1e-6, 1e-12 * abs(rest[0]).max()).all(axis=1)]
