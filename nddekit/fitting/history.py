@@ -44,8 +44,8 @@ def _fit_states(values: np.ndarray, lead: int, d: int) -> np.ndarray:
 class Constant:
     """For each state a number, or the name of a parameter."""
 
-    def __init__(self, entries: list[float | str]) -> None:
-        self.entries = entries
+    def __init__(self, entries: list[float | str], guessed: bool) -> None:
+        self.entries, self.guessed = entries, guessed
 
     def past(self, values: np.ndarray, index: dict[str, int], t0: float, reach: float) -> Past:
         level = np.zeros((*values.shape[:2], len(self.entries)))
@@ -165,4 +165,4 @@ def interpret(history: Any, states: tuple[str, ...], values: dict, suffix: str) 
         ):
             raise ValueError(f"the history of {state} is {entry}; give a number, or None to fit it")
         entries.append(entry)
-    return Constant(entries)
+    return Constant(entries, guessed=history is None)

@@ -96,7 +96,8 @@ def assess(r: np.ndarray, J: np.ndarray, gaps: np.ndarray, size: np.ndarray, spe
     G = np.array(grams)
     absorbed = G[:, -1:, :-1] @ np.linalg.solve(G[:, :-1, :-1], G[:, :-1, -1:])
     variances = np.maximum((G[:, -1, -1] - absorbed[:, 0, 0]) / freedom, RESOLUTION**2)
-    deviance = freedom * np.log(variances) + logdets + np.linalg.slogdet(G[:, :-1, :-1])[1]
+    deviance = (len(r) - U.shape[1]) * np.log(variances) + logdets
+    deviance += np.linalg.slogdet(G[:, :-1, :-1])[1]
     weights = softmax(np.log([kind[2] for kind in kinds]) - deviance / 2)
     candidates = inverse @ (variances[:, None, None] * np.array(meats)) @ inverse.T
     covariance = np.tensordot(weights, candidates, 1)

@@ -17,7 +17,7 @@ from nddekit.equation import Equation
 from nddekit.native import Simulator
 
 from .data import Record
-from .history import History, Spline, evaluate
+from .history import Constant, History, Spline, evaluate
 from .observe import Observer
 
 # For each scale: the transform, its slope and its inverse.
@@ -131,6 +131,9 @@ class Problem:
             length = record.t[-1] - record.t[0]
             count = 1 if self.segment is None else round(length / (self.reach + self.segment))
             cuts = np.searchsorted(record.t, record.t[0] + length * np.arange(1, count) / count)
+            if count > 1 and isinstance(history, Constant) and history.guessed:
+                # A fitted constant is a guess at best. Let it spoil only a few points.
+                cuts = np.append(cuts, np.searchsorted(record.t, record.t[0] + self.pace))
             for i, rows in enumerate(np.split(np.arange(len(record.t)), np.unique(cuts))):
                 part = replace(record, **{k: getattr(record, k)[rows] for k in Record.BY_ROW})
                 if i == 0 and history is not None:
@@ -193,7 +196,9 @@ class Shot:
         problem, record = self.problem, self.record
         later = times[times > record.t0]
         t = np.append(record.t0, later if len(later) else record.t[-1])
-        options: dict[str, Any] = {"rtol": problem.rtol * 1e-5}
+        options: dict[str, Any] = {"rtol": problem.rtol * 1e-5, "tangent_rtol": 1e-6}
+        if isinstance(self.history, Spline):  # which is itself less accurate than this
+            options = {"rtol": problem.rtol * 1e-3, "tangent_rtol": 1e-3}
         if self.effort:  # a trial that is stiff or blows up is given up early
             corners = sum(len(getattr(u, "times", ())) for u in record.inputs.values())
             usual = 100 + 20 * (t[-1] - t[0]) / problem.pace + 3 * corners
@@ -256,9 +261,11 @@ class Shot:
         assert isinstance(self.history, Spline)
         own, Q = np.tile(self.history.guess, (len(z), 1)), z.shape[1]
         values = self.problem.complete(z, 1 + Q + own.shape[1])
-        for _ in range(3):
+        record, age = self.record, self.times[self.moment] - self.record.t0
+        for share in (0.15, 0.4, 1, 1, 1):  # Gauss-Newton steps, on a growing horizon
             r = self.compare(values, own)
             r[:, 0] -= shift
+            r[:, :, age > share * (record.t[-1] - record.t0)] = 0
             r, S = r[:, : 1 + Q], np.nan_to_num(r[:, 1 + Q :], posinf=0, neginf=0)
             pulled = (S * self.problem.pull(np.nan_to_num(r[:, :1]))).transpose(0, 2, 1)
             stiffness = S @ pulled + np.diag(self.history.ridge)

@@ -36,11 +36,15 @@ def notes(result: "Result") -> list[str]:
             said.append("No delay at all fits about as well: these data are no evidence of one.")
     if problem.loss == "squares" and result.pool.loss[0] > 0.5 * len(noise.sd):
         said.append("The fit explains less than half of the data's variance. Look at its plot.")
-    if noise.share:
+    if noise.share and noise.sd.max() > 1e-5:
         said.append(
             f"The residuals are correlated over about {float(f'{noise.memory:.2g}'):g}"
             f"{unit or ' time units'}. The errors allow for that, but not for a wrong model."
         )
+        opening = problem.view().gather(lambda s: s.record.t[s.row] < s.record.t0 + 2 * problem.pace)
+        guessed = any(getattr(history, "guessed", False) for history in problem.histories)
+        if guessed and result.misfit[opening].var() > 3 * result.misfit.var():
+            said.append('The start fits badly. If the system was already moving, try history="data".')
     if problem.segment is not None:
         said.append(
             f"The record was fitted in {len(problem.stretches)} segments that restart from the "

@@ -43,10 +43,15 @@ class Result:
         self.unit = problem.records[0].clock.unit
         limits = zip(box.low.tolist(), box.high.tolist(), strict=True)
         self.bounds = dict(zip(self.free, limits, strict=True))
-        self.noise, self._misfit, self._curving = self._assess(problem.view())
+        self.noise, self.misfit, self._curving = self._assess(problem.view())
         errors = np.where(self.noise.blind, np.inf, np.sqrt(np.diag(self.noise.covariance)))
         self.stderr = dict.fromkeys(self.params, 0.0)
+        self._errors = errors
         self.stderr.update(zip(self.free, errors.tolist(), strict=True))
+        for q in box.delays:  # on a plateau, the curvature at the estimate means nothing
+            low, high = self.interval(self.free[q])
+            if high == box.high[q] and high - low > (high - box.low[q]) / 2:
+                self.stderr[self.free[q]] = np.inf
 
     def _named(self, z: np.ndarray) -> dict[str, float]:
         values = self.problem.complete(z[None])[0, 0].tolist()
@@ -71,7 +76,7 @@ class Result:
         """How far the loss may exceed its minimum before the data reject a value of `name`."""
         q = self._position(name)
         rise = self.noise.rise[q] * self._curving * self.noise.quantile(level)[q] ** 2
-        return float(rise + 1e-9 * len(self._misfit))
+        return float(rise + 1e-9 * len(self.misfit))
 
     def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
         """The confidence interval. It stays within the bounds, and spans any equally good fit."""
@@ -79,7 +84,7 @@ class Result:
         if name not in self.free:
             return self.params[name], self.params[name]
         q = self._position(name)
-        half = self.noise.quantile(level)[q] * self.stderr[name]
+        half = self.noise.quantile(level)[q] * self._errors[q]
         good = self.pool.z[self.pool.loss < self.pool.loss[0] + self.allowance(name, level), q]
         low, high = self.bounds[name]
         low, high = max(low, self.params[name] - half), min(high, self.params[name] + half)
@@ -88,9 +93,8 @@ class Result:
     @cached_property
     def rivals(self) -> list[dict[str, float]]:
         """Other minima, at clearly different delays, that the data do not reject at 99%."""
-        delays = [q for q in self.box.delays if not self.noise.blind[q]]
-        errors = np.sqrt(np.diag(self.noise.covariance))[delays]
-        apart = np.maximum(3 * errors, 0.02 * np.abs(self.pool.z[0, delays]))
+        delays = [q for q in self.box.delays if self.stderr[self.free[q]] < np.inf]
+        apart = np.maximum(3 * self._errors[delays], 0.02 * np.abs(self.pool.z[0, delays]))
         kept = [self.pool.z[0]]
         for z in self.pool.z[self.pool.loss < self.pool.loss[0] + self.allowance(level=0.99)]:
             if all(np.any(np.abs(z - other)[delays] > apart) for other in kept):
@@ -138,15 +142,14 @@ class Result:
     @property
     def correlation(self) -> pd.DataFrame:
         """Between the estimates of the free parameters."""
-        errors = [self.stderr[name] for name in self.free]
-        return self.covariance / np.outer(errors, errors)
+        return self.covariance / np.outer(self._errors, self._errors)
 
     @cached_property
     def residuals(self) -> Any:
         """Data minus fit on the fitted scale, shaped like the data; a list for experiments."""
         records, view = self.problem.records, self.problem.view()
         tables = [np.full((r.shape[0], r.y.shape[1]), np.nan) for r in records]
-        for shot, r in zip(view.shots, np.split(self._misfit, view.ends[:-1]), strict=True):
+        for shot, r in zip(view.shots, np.split(self.misfit, view.ends[:-1]), strict=True):
             tables[shot.source][shot.record.rows[shot.row], shot.column] = -r / shot.weight
         tables = [table.reshape(r.shape) for table, r in zip(tables, records, strict=True)]
         return tables if len(tables) > 1 else tables[0]
@@ -155,7 +158,7 @@ class Result:
     def rms(self) -> float:
         """The root mean square of the residuals."""
         weights = self.problem.view().gather(lambda shot: shot.weight)
-        return float(np.sqrt(np.mean((self._misfit / weights) ** 2)))
+        return float(np.sqrt(np.mean((self.misfit / weights) ** 2)))
 
     def _trace(self, t: Any, experiment: int, observed: bool) -> tuple[np.ndarray, ...]:
         """Values, and their variance, at any times: each from the stretch that holds it."""
@@ -209,7 +212,7 @@ class Result:
         """
         q, box = self._position(name), self.box
         name = self.free[q]
-        near = self.params[name] + min(self.stderr[name], box.high[q]) * np.linspace(-5, 5, 21)
+        near = self.params[name] + min(self._errors[q], np.ptp(self.bounds[name])) * np.linspace(-5, 5, 21)
         grid = [np.linspace(*self.bounds[name], points), near, self.pool.z[:, q]]
         values = np.unique(np.clip(np.concatenate(grid), *self.bounds[name]))
         rng = np.random.default_rng(self.seed)
@@ -226,8 +229,8 @@ class Result:
         if runs < 1:
             raise ValueError(f"runs is {runs}, but must be at least 1")
         starts = [[p[name] for name in self.free] for p in (self.params, *self.rivals)]
-        size = int(np.clip(20_000 // len(self._misfit), 1, 50))
-        shared = self.problem, self.box, np.array(starts), self.noise, self._misfit
+        size = int(np.clip(20_000 // len(self.misfit), 1, 50))
+        shared = self.problem, self.box, np.array(starts), self.noise, self.misfit
         jobs = [(*shared, (self.seed, i), min(size, runs - i)) for i in range(0, runs, size)]
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             rows = spread(_refit, jobs, executor or threads, "bootstrap")

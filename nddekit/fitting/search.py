@@ -37,6 +37,7 @@ def total(r: np.ndarray) -> np.ndarray:
     return np.where(loss < 1e100, loss, np.inf)
 
 
+@np.errstate(all="ignore")  # trials may blow up
 def descend(
     view: View,
     box: Box,

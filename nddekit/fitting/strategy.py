@@ -11,7 +11,7 @@ from nddekit.errors import SolveError
 from .box import Box
 from .noise import RESOLUTION
 from .problem import LOSSES, Problem, View
-from .search import Pool, descend, explore, polish, thin
+from .search import Pool, descend, explore, polish, thin, total
 
 
 def estimate(problem: Problem, box: Box, rng: Generator, local: bool) -> tuple[Problem, Pool]:
@@ -46,6 +46,12 @@ def estimate(problem: Problem, box: Box, rng: Generator, local: bool) -> tuple[P
     pool, best = Pool(pool.z[order], pool.loss[order]), polish(view, box, pool.z[first])
     if best.loss[0] <= pool.loss[0]:
         pool.z[0], pool.loss[0] = best.z[0], best.loss[0]
+    # The loss is flat in a delay that outlasts the record. See whether the bound fits as well.
+    edges = np.tile(pool.z[:3], (len(box.delays), 1, 1))
+    edges[np.arange(len(box.delays)), :, box.delays] = box.high[box.delays, None]
+    if len(edges := edges.reshape(-1, len(box.low))):
+        loss = np.maximum(total(view(edges, False)[0]), pool.loss[0])
+        pool = Pool(np.concatenate([pool.z, edges]), np.append(pool.loss, loss))
     return problem, pool
 
 
@@ -119,9 +125,9 @@ def segmented(
     if not len(z) or (rate := divergence(view, z[0])) * problem.span < (10 if white else 5):
         return None, z
     reach = 1.25 * problem.farthest(z[0])
-    cut = replace(problem, reach=reach, segment=max(min(1.5 / rate, 30 * pace), reach))
-    gain = verdict(cut.view(effort=2), z[0])[0] / verdict(view, pool.z[0])[0]
-    return (cut if white or gain < 0.4 else None), z
+    cut = replace(problem, reach=reach, segment=max(min(1 / rate, 15 * pace), reach))
+    gain = verdict(cut.view(), z[0])[0] / verdict(view, pool.z[0])[0]
+    return (cut if white or gain < (0.8 if rate * problem.span > 10 else 0.3) else None), z
 
 
 def divergence(view: View, z: np.ndarray) -> float:
