@@ -176,4 +176,4 @@ def _exponent(orbit: _Orbits, transient: float | None, span: float | None) -> fl
             growth, counted = growth + rise, counted + stretch
         # Growth need only stay in range, but a fading disturbance slips out of error control.
         stretch = min(stretch / max(rise / 100, -rise / 4, 0.25), 500 * unit)
-    return growth / counted
+    return float(growth / counted)
