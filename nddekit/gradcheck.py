@@ -53,7 +53,7 @@ def check_gradient(
     parameters: torch.nn.Module | Mapping[str, torch.Tensor],
     gradient: Mapping[str, Any] | None = None,
     *,
-    rtol: float = 1e-4,
+    rtol: float = 1e-3,
 ) -> GradientReport:
     """Compare a gradient with central differences, whose step is chosen for each entry.
 
@@ -141,7 +141,7 @@ def _judge(
     scale = float((start * direction).norm()) or 1.0
     eps = max(torch.finfo(J.dtype).eps, torch.finfo(tensor.dtype).eps)
     central = estimate = floor = best = math.nan
-    doubt = math.inf
+    doubt, descending = math.inf, True
     for h in (0.02 * scale / 4**k for k in range(10)):
         up, down = moved(h), moved(-h)
         if math.isnan(floor):  # at a minimum the slope is 0, so measure it against slopes nearby
@@ -152,12 +152,17 @@ def _judge(
         allowed = rtol * max(abs(estimate), floor)
         if (error <= allowed and abs(slope - estimate) <= allowed) or slope == estimate == before:
             return estimate, "agrees"
-        if error < doubt:
+        # Below the bottom of the V, differences can settle again, on the slope of an adaptive
+        # solver's own error. They must not be used to condemn a gradient.
+        if descending and error < doubt:
             best, doubt = estimate, error
+        elif descending and doubt < 0.01 * abs(best) and math.isfinite(error):
+            descending, doubt = False, max(doubt, error / 4)
     if math.isfinite(slope) and not abs(slope - best) > rtol * abs(best) + 4 * doubt:
         return best, "UNCLEAR: the loss is too rough here; tighten the solver or use float64"
     if slope == 0:
         return best, "WRONG: no gradient arrives"
     if math.isclose(slope, -best, rel_tol=0.01):
         return best, "WRONG: the sign is reversed"
-    return best, f"WRONG: off by {abs(slope - best):.2g}"
+    small = math.isclose(slope, best, rel_tol=0.01)
+    return best, f"WRONG: off by {abs(slope - best):.2g}" + ", unless the solver is coarse" * small

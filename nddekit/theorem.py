@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
-from sympy.core.function import AppliedUndef
 from torch import Tensor
 
 from . import parameters
@@ -76,7 +74,7 @@ def adjoint(
     named = parameters.tensors(model) | dict(theta or {})
     named = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
     if isinstance(model, EquationModel):
-        _require_smooth(model.equation)
+        require_smooth(model.equation)
         if any(value.numel() > 1 for value in model.values().values()):
             raise ValueError("The model is a batch of parameter values. Give one member.")
     with torch.no_grad():
@@ -159,70 +157,11 @@ def _pull(pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> S
     return torch.autograd.grad(outputs, inputs, vectors, retain_graph=True, materialize_grads=True)
 
 
-def _require_smooth(equation: Equation) -> None:
+def require_smooth(equation: Equation) -> None:
+    """Raise unless the theorem covers the equation."""
     if equation.inputs or any(lookup.source == JUMP for lookup in equation.lowered.lookups):
         raise ValueError(
             f"Theorem 1 is for a field with no jumps or measured inputs, and {equation.name} has "
             "one. backward() differentiates it."
         )
     equation.lags  # noqa: B018 - it raises if a delay varies
-
-
-@dataclass(frozen=True, repr=False)
-class Formulas:
-    """Equations that Jupyter typesets. `rows` maps each left side to its right side, in SymPy."""
-
-    rows: dict[sympy.Expr, sympy.Expr]
-
-    def __repr__(self) -> str:
-        return "\n".join(f"{left} = {right}" for left, right in self.rows.items())
-
-    def _repr_latex_(self) -> str:
-        rows = [f"{sympy.latex(left)} &= {sympy.latex(right)}" for left, right in self.rows.items()]
-        rows.append(
-            r"& \text{with } \lambda(T) = -\nabla g \text{, and } \lambda = 0 \text{ after } T"
-        )
-        return r"$\displaystyle \begin{aligned}" + r" \\[1ex] ".join(rows) + r"\end{aligned}$"
-
-
-def adjoint_equation(equation: Equation | EquationModel) -> Formulas:
-    """Write out equations 3 and 4 for an equation: λ', then the derivative in each parameter.
-
-    λ is zero after T, which takes the place of the indicator.
-
-    >>> from nddekit import systems
-    >>> for left, right in adjoint_equation(systems.decay).rows.items():
-    ...     print(right)
-    -a*lambda(t) - b*lambda(t + tau) + ell_x(t)
-    -Integral(lambda(t)*x(t), (t, 0, T))
-    -Integral(lambda(t)*x(t - tau), (t, 0, T))
-    Integral(b*lambda(t + tau)*Derivative(x(t), t), (t, 0, T - tau))
-    """
-    equation = equation.equation if isinstance(equation, EquationModel) else equation
-    if not isinstance(equation, Equation):
-        raise TypeError(f"Only an nk.equation has formulas, not a {type(equation).__name__}.")
-    _require_smooth(equation)
-    t, T, J = equation.t, *sympy.symbols("T J")
-    rhs, now, delayed = equation.autonomous_form()
-    calls = {call.name: call.func for call in sympy.Tuple(*equation.rhs).atoms(AppliedUndef)}
-    states = [calls.get(name, sympy.Function(name)) for name in equation.states]
-    lags = list(zip([0, *equation.lags], [now, *delayed], strict=True))
-    along = {y: x(t - lag) for lag, ys in lags for x, y in zip(states, ys, strict=True)}
-    lams = [sympy.Function(f"lambda_{x}" if len(states) > 1 else "lambda")(t) for x in states]
-
-    def pull(variable: sympy.Symbol, lag: Any = 0) -> sympy.Expr:
-        """The derivative of <λ, f> in the variable, at the time t + lag."""
-        terms = [sympy.factor(f.diff(variable)) * lam for f, lam in zip(rhs, lams, strict=True)]
-        return sympy.Add(*terms).xreplace(along).subs(t, t + lag)
-
-    rows = {}
-    for i, (x, lam) in enumerate(zip(states, lams, strict=True)):
-        ell_x = sympy.Function(f"ell_{x}")(t)
-        rows[lam.diff(t)] = ell_x - sum(pull(ys[i], lag) for lag, ys in lags)
-    for p in equation.symbols.values():
-        parts = [-sympy.Integral(pull(p), (t, 0, T))] if pull(p) != 0 else []
-        for lag, ys in lags[1:]:
-            echo = sum(pull(y, lag) * x(t).diff(t) for x, y in zip(states, ys, strict=True))
-            parts.append(lag.diff(p) * sympy.Integral(echo, (t, 0, T - lag)))
-        rows[sympy.Derivative(J, p)] = sympy.Add(*parts)
-    return Formulas(rows)

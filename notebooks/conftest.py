@@ -41,7 +41,12 @@ def pytest_collection_modifyitems(items):
     tests = []
     for item in items:
         tests.append(item)
-        if isinstance(item, IPyNbCell) and item.cell.source.startswith("# Check"):
+        if not isinstance(item, IPyNbCell):
+            continue
+        # IPython looks for a silencing semicolon in its input history, which nbval turns off.
+        if item.cell.source.rstrip().endswith(";"):
+            item.cell.source += "\nNone"
+        if item.cell.source.startswith("# Check"):
             tests.append(solution_test(item))
     case_studies = [test for test in tests if test.path.name == "10_case_studies.ipynb"]
     if case_studies and nk.datasets.missing():

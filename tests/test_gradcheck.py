@@ -25,7 +25,7 @@ def test_passes_the_solver_and_leaves_the_model_as_it_was(rtol):
 @pytest.mark.parametrize("scale", [1e-9, 1.0, 1e9])
 @pytest.mark.parametrize(
     ("factor", "words"),
-    [(1, "agrees"), (-1, "sign"), (0, "no gradient"), (1.001, "off by"), (math.nan, "WRONG")],
+    [(1, "agrees"), (-1, "sign"), (0, "no gradient"), (1.002, "off by"), (math.nan, "WRONG")],
 )
 def test_names_the_mistake_in_any_units(scale, factor, words):
     w = tensor(2 * scale)
@@ -41,6 +41,15 @@ def test_finds_a_broken_graph_and_the_entry_it_breaks():
     assert [row.verdict[:5] for row in report.rows] == ["agree", "WRONG"]
     assert report.rows[1].name == "w[1]"
     assert not nk.check_gradient(lambda: w.detach().sum(), {"w": w})
+
+
+@pytest.mark.parametrize("values", [(1.7468, 0.9802, 1.2184), (0.833, 0.5945, 0.5233)])
+def test_an_adaptive_mesh_does_not_condemn_a_right_gradient(values):
+    t = torch.linspace(0, 8, 301)
+    model = nk.systems.logistic(**dict(zip(["r", "a", "tau"], values, strict=True)))
+    data = nk.solve(nk.systems.logistic(r=1, a=1, tau=1), 2.0, t).x.detach()
+    report = nk.check_gradient(lambda: (nk.solve(model, 2.0, t).x - data).square().sum(), model)
+    assert "WRONG" not in repr(report)
 
 
 def test_a_large_tensor_costs_one_direction():

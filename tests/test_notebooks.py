@@ -33,6 +33,13 @@ def test_reads_well_on_github(path):
     assert cells(path)[0].source.startswith(f"# {int(path.name[:2])}. ")
 
 
+def test_every_figure_is_stored(path):
+    for cell in cells(path, "code"):
+        draws = re.search(r"^\S.*plots\.subplots\(", cell.source, re.MULTILINE)
+        if draws and "live=True" not in cell.source:
+            assert any("image/png" in out.get("data", {}) for out in cell.outputs), cell.source
+
+
 def test_links_resolve(path):
     for cell in cells(path, "markdown"):
         prose = re.sub(r"```.*?```|`.*?`|\$\$.*?\$\$|\$.*?\$", "", cell.source, flags=re.DOTALL)

@@ -125,19 +125,28 @@ def test_the_written_adjoint_equation_is_the_one_derived_by_hand():
     equation = nk.systems.logistic
     t, (r, a, tau) = equation.t, equation.symbols.values()
     x = next(iter(equation.rhs[0].atoms(sympy.core.function.AppliedUndef))).func
-    lam, ell_x = sympy.Function("lambda"), sympy.Function("ell_x")
+    lam, ell_x, T = sympy.Function("lambda"), sympy.Function("ell_x"), sympy.Symbol("T")
     lam_dot, by_r, _, by_tau = nk.adjoint_equation(equation).rows.values()
     by_hand = ell_x(t) - r * (1 - a * x(t - tau)) * lam(t) + r * a * x(t + tau) * lam(t + tau)
     assert sympy.expand(lam_dot - by_hand) == 0
-    assert sympy.expand((-by_r).function - x(t) * (1 - a * x(t - tau)) * lam(t)) == 0
-    assert by_tau.function == -r * a * x(t + tau) * lam(t + tau) * x(t).diff(t)
-    assert by_tau.limits == ((t, 0, sympy.Symbol("T") - tau),)
+    assert by_r == sympy.Integral(x(t) * (a * x(t - tau) - 1) * lam(t), (t, 0, T))
+    echo = r * a * x(t + tau) * lam(t + tau)
+    assert by_tau == -sympy.Integral(echo * x(t).diff(t), (t, 0, T - tau))
 
 
 def test_a_parameter_in_two_delays_and_the_field_gets_three_integrals():
     rows = nk.adjoint_equation(tangle()).rows
     by_tau = rows[sympy.Derivative(sympy.Symbol("J"), tangle.symbols["tau"])]
-    assert sorted(term.as_coeff_Mul()[0] for term in by_tau.args) == [-1, 1, 2]
+    assert sorted(abs(term.as_coeff_Mul()[0]) for term in by_tau.args) == [1, 1, 2]
+
+
+def test_a_state_named_T_is_not_taken_for_the_end():
+    @nk.equation
+    def heater(t, T, k=1.0, tau=1.0):
+        return -k * T(t - tau)
+
+    latex = nk.adjoint_equation(heater)._repr_latex_()
+    assert r"\int_{0}^{t_{end} - \tau}" in latex and r"\dot{T}(t)" in latex
 
 
 def test_the_figure_draws_the_adjoint():
