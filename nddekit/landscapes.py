@@ -48,7 +48,7 @@ class Landscape:
 def _batched(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
     """One compiled call for all the points."""
     values = {name: torch.from_numpy(column) for (name, _), column in points.items()}
-    options = objective.options | {"on_failure": "nan"}
+    options: dict[str, Any] = objective.options | {"on_failure": "nan"}
     with torch.no_grad():
         x = solve(objective.model.replace(**values), objective.history, objective.t, **options).x
         return objective.each(x).numpy()

@@ -1,7 +1,8 @@
 """Algorithm 1 of Stephany et al.: solve, compare, run the adjoint, take a step."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -114,7 +115,7 @@ class Training:
         self._floored = [tensor for tensor in _floored(objective.model) if tensor.requires_grad]
         self._good = parameters.snapshot(self.learned)
 
-    def _evaluate(self) -> Tensor:
+    def _evaluate(self) -> float:
         """Solve, and fill in the gradients. A step that made a delay negative is cut short."""
         for tensor in self._floored:
             tensor.data.clamp_(min=0)
@@ -134,9 +135,9 @@ class Training:
         if not np.isfinite(loss.item() + sum(gradients)):
             raise FloatingPointError(f"the loss ({loss.item():.3g}) or its gradient is not finite")
         self.solution = solution
-        return loss.detach()
+        return loss.item()
 
-    def steps(self, lr: float) -> Iterator[float]:
+    def steps(self, lr: float) -> Generator[float, None, None]:
         """Yield the loss at the present values, then after each step of a fresh optimiser.
 
         However it ends, the model is left at the last values that were recorded.
@@ -149,10 +150,11 @@ class Training:
                 row = {k: v.cpu().numpy() for k, v in good.items() if v.numel() <= RECORDED}
                 self._good = good
                 self.record.rows.append(row)
-                self.record.losses.append(loss.item())
-                yield self.record.losses[-1]
-                known = [loss]  # L-BFGS asks for more losses than this one
-                self.optimizer.step(lambda k=known: k.pop() if k else self._evaluate())  # type: ignore[misc]
+                self.record.losses.append(loss)
+                yield loss
+                # The optimiser's first call gets the loss in hand. L-BFGS goes on to ask for more.
+                losses = itertools.chain([loss], iter(self._evaluate, None))
+                self.optimizer.step(losses.__next__)
         except (Exception, KeyboardInterrupt):
             parameters.restore(self.learned, self._good)
             raise

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nddekit.training import Record
 
 TERRAIN = "Blues_r"  # a quiet ground, on which the orange path stands out
-TRUTH = role("truth", marker="*", ms=13, mfc="white", mew=1.2, ls="none", zorder=5)
+TRUTH = role("truth", marker="*", ms=13, mfc="white", mew=1.2, ls="none", zorder=4.5)
 
 
 def series(
@@ -81,7 +81,7 @@ def path(
     return ax
 
 
-def heights(loss: np.ndarray) -> LogNorm:
+def _heights(loss: np.ndarray) -> LogNorm:
     """A colour scale that neither an exact fit nor a near blow-up can stretch."""
     usable = loss[np.isfinite(loss) & (loss > 0)]
     low, high = np.quantile(usable, [0.001, 0.9]) if usable.size else (1.0, 1.0)
@@ -103,7 +103,7 @@ def landscape(
     track = [_tracks(path)[name] for name in names if name in _tracks(path)] if path else []
     if path and len(track) < len(names):
         raise ValueError(f"the run did not learn all of {names}, so it has no path here")
-    norm = heights(land.loss)
+    norm = _heights(land.loss)
     if len(names) == 1:
         ax.semilogy(grids[0], land.loss, **role("data", ls="-", marker="", lw=1.5, label="loss"))
         ax.set_ylabel("loss $J$")

@@ -1,5 +1,6 @@
 """Training that can be watched and steered."""
 
+import inspect
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,17 +12,21 @@ import torch
 from matplotlib.artist import Artist
 
 from nddekit import parameters, plots
+from nddekit.equation import EquationModel
 from nddekit.errors import SolveError
 from nddekit.objective import Loss, Objective
 from nddekit.training import Record, Training
 from nddekit.widgets.examples import EXAMPLES, Example
 from nddekit.widgets.explorer import reach
-from nddekit.widgets.live import Live, scale
+from nddekit.widgets.live import Live
 from nddekit.widgets.panels import Panels
 from nddekit.widgets.survey import Survey
 
 NOISE = {"none": 0.0, "5%": 0.05, "10%": 0.1, "25%": 0.25, "50%": 0.5}  # of the data's spread
-EPOCHS = 1000  # for one press of Start
+ICONS = {"Start": "play", "Pause": "pause", "Step": "step-forward", "Reset": "undo"}
+ENDINGS = {"threshold": "Converged", "diverged": "Diverged"}
+TICKS = 600  # of the delay's slider
+EPOCHS = 1000  # an untouched run pauses after so many
 
 
 class Dashboard(Live):
@@ -32,9 +37,10 @@ class Dashboard(Live):
         self.controls = {
             "system": ipywidgets.Dropdown(options=list(examples), description="system"),
             "noise": ipywidgets.Dropdown(options=list(NOISE), description="noise"),
-            "delay": ipywidgets.FloatSlider(),
+            # In whole ticks: the browser rounds any other value and sends it back like a drag.
+            "delay": ipywidgets.IntSlider(max=TICKS, readout=False),
             "lr": ipywidgets.FloatLogSlider(
-                0.1, min=-4, max=1, step=0.05, description="learning rate", readout_format=".2g"
+                0.1, min=-4, max=1, step=0.001, description="learning rate", readout_format=".2g"
             ),
         }
         self.controls["noise"].layout.width = "190px"
@@ -42,9 +48,7 @@ class Dashboard(Live):
             self.watch(name, self.controls[name])
         self.controls["delay"].observe(self._dragged, "value")
         self.buttons = {}
-        for name, icon in dict(
-            Start="play", Pause="pause", Step="step-forward", Reset="undo"
-        ).items():
+        for name, icon in ICONS.items():
             button = ipywidgets.Button(description=name, icon=icon, layout={"width": "90px"})
             button.on_click(lambda button: self.post(button.description))
             self.buttons[name] = button
@@ -52,7 +56,8 @@ class Dashboard(Live):
         for control in sliders:
             control.layout.width, control.style.description_width = "440px", "90px"
         super().__init__([system, noise, *self.buttons.values(), *sliders], "Training dashboard")
-        self._moving_slider, self._last_drag = None, -np.inf
+        self._moving_slider, self._last_drag = 0, -np.inf  # a thread, and a time
+        self._starts: dict[str, dict] = {}
         self._choose(system.value)
         self.survey.work(0.5)
         self.frame()
@@ -78,14 +83,15 @@ class Dashboard(Live):
     def _dragged(self, change: Any) -> None:
         if self._moving_slider != threading.get_ident():
             self._last_drag = time.monotonic()
-            self.post("delay", change.new)
+            self.post("delay", np.interp(change.new, [0, TICKS], next(iter(self.ranges.values()))))
 
     def _choose(self, name: str) -> None:
         self.example, self.running = self.examples[name](), False
-        self.controls["lr"].min = min(-4, np.floor(np.log10(self.example.lr)))
-        self.controls["lr"].value = self.lr = self.example.lr
+        self.lr, rate = self.example.lr, self.controls["lr"]
+        rate.min, rate.max = min(-4, np.log10(self.lr) - 2), max(1, np.log10(self.lr) + 1)
+        rate.value = self.lr
         self._prepare()
-        self._start = parameters.snapshot(self.training.learned)
+        self._start = self._starts.setdefault(name, parameters.snapshot(self.training.learned))
 
     def _prepare(self) -> None:
         """Begin a new record at the model's present values."""
@@ -93,13 +99,17 @@ class Dashboard(Live):
         spread = (clean.data - clean.data.nanmean(0)).square().nanmean(0).sqrt()
         jitter = np.random.default_rng(0).standard_normal(clean.data.shape)
         data = plots.array(clean.data) + self.noise * plots.array(spread) * jitter
-        objective = Objective(clean.model, clean.t, data, clean.history, clean.loss, clean.options)
+        options = dict(clean.options)
+        if isinstance(clean.model, EquationModel) and "dt" not in options:
+            options.setdefault("max_step", np.ptp(clean.t.numpy()) / 150)  # λ is known step by step
+        objective = Objective(clean.model, clean.t, data, clean.history, clean.loss, options)
         self.training = Training(objective, example.optimizer, example.fixed)
         self.places = parameters.select(parameters.entries(self.training.learned), example.ranges)
         self.ranges = dict(example.ranges)
+        self.controls["delay"].description = plots.symbol(next(iter(self.ranges)))
         self.panels = Panels(self.training, self.ranges, example.truth)
         self.screen = self.panels.screen
-        self.survey = Survey(self.training, self.ranges, self.panels.show_landscape)
+        self.survey = Survey(self.training, self.ranges, clean.options, self.panels.show_landscape)
         self._restart()
 
     def _restart(self) -> None:
@@ -119,7 +129,7 @@ class Dashboard(Live):
         return self.record.reason != "diverged"
 
     def _resume(self, epochs: int) -> None:
-        if self._steps.gi_frame is None:
+        if inspect.getgeneratorstate(self._steps) == "GEN_CLOSED":
             self._restart()
         self.record.reason, self.running, self._left = "running", epochs > 0, epochs
 
@@ -132,19 +142,19 @@ class Dashboard(Live):
         self.running = self._left > 0 and self.record.reason == "running"
 
     def advance(self, changes: dict[str, Any]) -> Iterable[Artist]:
-        (delay, (name, index)), *_ = self.places.items()
+        if changes:
+            self._left = EPOCHS
         for control, value in changes.items():
             match control:
                 case "system":
                     self._choose(value)
-                    (delay, (name, index)), *_ = self.places.items()
                 case "noise":
                     self.noise = NOISE[value]
                     self._prepare()
-                    self._left = EPOCHS
                 case "lr":
                     self.lr = value
                 case "delay":
+                    name, index = next(iter(self.places.values()))
                     self.training.learned[name].data[index] = value
                     self._restart()
                 case "Start" | "Step":
@@ -161,7 +171,7 @@ class Dashboard(Live):
         self._keep_in_view(track[-1])
         self.busy = self.survey.work(0.004) or self.running
         self.panels.show(track)
-        self._report(delay, track[-1, 0])
+        self._report(next(iter(self.places)), track[-1, 0])
         return self.panels.artists()
 
     def _keep_in_view(self, point: np.ndarray) -> None:
@@ -173,29 +183,17 @@ class Dashboard(Live):
                 self.panels.set_ranges(self.ranges)
 
     def _report(self, delay: str, value: float) -> None:
-        """Move the slider to the learned delay, unless it is being dragged, and write the numbers."""
+        """Move the slider to the learned delay, unless it is in use, and write the numbers."""
         if time.monotonic() - self._last_drag > 0.5 or not self.running:
             self._moving_slider = threading.get_ident()
-            with self.controls["delay"].hold_trait_notifications():
-                for trait, setting in scale(delay, *self.ranges[delay], value).items():
-                    setattr(self.controls["delay"], trait, setting)
-            self._moving_slider = None
-        final, reason = self.record.final, self.record.reason
-        shown = [name for name in final if isinstance(final[name], float) and name != delay][:6]
-        numbers = [
-            f"{plots.symbol(k)} = {v:.4g}"
-            for k, v in [(delay, value), *((k, final[k]) for k in shown)]
-        ]
-        state = {"threshold": "Converged", "diverged": "Diverged"}.get(reason)
-        state = state or (
-            "Training" if self.running else "Paused" if self.record.epochs else "Ready"
-        )
-        parts = [
-            state,
-            f"epoch {self.record.epochs}",
-            f"loss {self.record.losses[-1]:.3g}",
-            *numbers,
-        ]
+            self.controls["delay"].value = round(np.interp(value, self.ranges[delay], [0, TICKS]))
+            self._moving_slider = 0
+        record, reason = self.record, self.record.reason
+        values = {delay: value} | {k: v for k, v in record.final.items() if isinstance(v, float)}
+        idle = "Paused" if record.epochs else "Ready"
+        state = ENDINGS.get(reason, "Training" if self.running else idle)
+        parts = [state, f"epoch {record.epochs}", f"loss {record.losses[-1]:.3g}"]
+        parts += [f"{plots.symbol(name)} = {v:.4g}" for name, v in values.items()][:7]
         if reason == "diverged":
             parts.append(f"Lower the learning rate and press Reset. The cause: {self.note}")
         self.say(" · ".join(parts), alarm=reason == "diverged")
@@ -247,9 +245,7 @@ def dashboard(
         names = names[:1] + [name for name in names[1:] if name not in delays][:1]
         names = names or list(places)[:1]
         ranges = {k: reach(learned[places[k][0]][places[k][1]].item(), k in delays) for k in names}
-    if len(ranges) not in (1, 2):
-        raise ValueError(
-            f"ranges names {list(ranges)}; give one or two parameters with (low, high)"
-        )
+    if len(ranges) not in (1, 2) or not all(-np.inf < a < b < np.inf for a, b in ranges.values()):
+        raise ValueError(f"ranges is {ranges}; give one or two names, each with (low, high)")
     own = Example(objective, dict(ranges), lr, threshold, {}, optimizer, fixed)
     return Dashboard({"your model": lambda: own} | EXAMPLES)

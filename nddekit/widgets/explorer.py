@@ -71,7 +71,9 @@ def explore(
     curves = [ax.plot([], [], lw=1.5)[0] for _ in range(CURVES)]
     if len(states) > 1:
         labels = [plots.text(state) for state in states[:CURVES]]
-        ax.legend(curves, labels, ncols=CURVES, loc="lower right", bbox_to_anchor=(1, 0.97))
+        ax.legend(
+            curves[: len(labels)], labels, ncols=CURVES, loc="lower right", bbox_to_anchor=(1, 0.97)
+        )
     (orbit,) = plane.plot([], [], **plots.role("truth", lw=1))
 
     def update(**values: float) -> list[Artist]:
@@ -88,5 +90,5 @@ def explore(
         plane.set(xlim=view, ylim=view)
         return [*curves[: x.shape[1]], orbit]
 
-    sliders = {k: (*limits[k], np.clip(start[k], *sorted(limits[k]))) for k in start}
+    sliders = {k: (*limits[k], np.median([start[k], *limits[k]])) for k in start}
     return LiveFigure(figure, update, sliders)

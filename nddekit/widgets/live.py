@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import ipywidgets
 import numpy as np
 from IPython import get_ipython
-from ipywidgets import FloatSlider
 from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -145,8 +144,8 @@ class Live:
         return self.widget._repr_mimebundle_() | {"text/plain": repr(self), "image/png": png}
 
 
-def scale(name: str, low: float, high: float, value: float) -> dict[str, Any]:
-    """The traits of a slider with 200 to 2,000 round steps."""
+def slider(name: str, low: float, high: float, value: float) -> ipywidgets.FloatSlider:
+    """A slider with 200 to 2,000 round steps."""
     if not (np.isfinite([low, high]).all() and low < high and low <= value <= high):
         raise ValueError(
             f"the slider for {name} would run from {low} to {high} and start at {value}; "
@@ -154,7 +153,7 @@ def scale(name: str, low: float, high: float, value: float) -> dict[str, Any]:
         )
     places = -int(np.floor(np.log10((high - low) / 200)))
     look = {"description": symbol(name), "readout_format": f".{max(places, 0)}f"}
-    return look | {"min": low, "max": high, "step": 10.0**-places, "value": value}
+    return ipywidgets.FloatSlider(value, min=low, max=high, step=10.0**-places, **look)
 
 
 def follow(view: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
@@ -196,9 +195,7 @@ class LiveFigure(Live):
     ) -> None:
         self.update, self.screen = update, Screen(figure)
         self.sliders = {
-            name: given
-            if isinstance(given, ipywidgets.Widget)
-            else FloatSlider(**scale(name, *given))
+            name: given if isinstance(given, ipywidgets.Widget) else slider(name, *given)
             for name, given in sliders.items()
         }
         self.values = {name: control.value for name, control in self.sliders.items()}

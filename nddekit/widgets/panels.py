@@ -10,7 +10,7 @@ from PIL import Image
 
 from nddekit import plots
 from nddekit.landscapes import Landscape
-from nddekit.plots.training import TERRAIN, TRUTH, heights
+from nddekit.plots.training import TERRAIN, TRUTH
 from nddekit.training import Training
 from nddekit.widgets.live import Screen, follow
 
@@ -27,11 +27,13 @@ def _strands(t: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class _Ground(Artist):
     """A picture that fills its Axes. It is scaled once, where imshow would for every frame."""
 
+    axes: Any
     pixels: np.ndarray | None = None
 
     def paint(self, loss: np.ndarray) -> None:
-        norm, size = heights(loss), tuple(self.axes.bbox.size.round().astype(int))
-        height = norm(np.nan_to_num(loss.T, nan=np.inf).clip(norm.vmin, norm.vmax)).data
+        """Shade by rank, which shows the valleys at any range of heights. NaN ranks last."""
+        size = tuple(self.axes.bbox.size.round().astype(int))
+        height = (np.searchsorted(np.sort(loss, axis=None), loss.T) / loss.size) ** 0.6
         smooth = Image.fromarray(height.astype(np.float32)).resize(size, Image.Resampling.BICUBIC)
         bands = colormaps[TERRAIN](np.linspace(0.1, 1, 16), bytes=True)
         self.pixels = bands[(16 * np.asarray(smooth)).astype(int).clip(0, 15)]
@@ -71,7 +73,9 @@ class Panels:
                 "A": plots.role("adjoint"),
             }
             self.lines = {key: ax[key].plot([], [], **look)[0] for key, look in looks.items()}
-            (self.here,) = ax["M"].plot([], [], **plots.role("estimate", marker="o", mec="k"))
+            (self.here,) = ax["M"].plot(
+                [], [], **plots.role("estimate", marker="o", mec="k", zorder=5)
+            )
             ax["F"].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
             self.ground: Any
             if len(ranges) == 2:
@@ -84,7 +88,7 @@ class Panels:
             self.marks = []
             if truth:
                 ax["T"].axhline(truth[next(iter(ranges))], **plots.role("truth", lw=1, ls=":"))
-                self.marks = ax["M"].plot(*(truth[k] for k in ranges), **TRUTH | {"zorder": 1})
+                self.marks = ax["M"].plot(*(truth[k] for k in ranges), **TRUTH)
         self.screen = Screen(figure)
         self.set_ranges(ranges)
 

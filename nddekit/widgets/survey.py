@@ -15,8 +15,8 @@ from nddekit.training import Training
 class Survey:
     """Keeps the slice through the present values: coarse while they move, fine once they rest."""
 
-    def __init__(self, training: Training, ranges: dict, publish: Callable[[Landscape], None]):
-        self.training, self.ranges, self.publish = training, ranges, publish
+    def __init__(self, training: Training, ranges: dict, options: dict, publish: Callable) -> None:
+        self.training, self.ranges, self.options, self.publish = training, ranges, options, publish
         self._pieces = self._scans()
 
     def work(self, seconds: float) -> bool:
@@ -39,7 +39,7 @@ class Survey:
         size = quick = 8 if len(self.ranges) == 2 else 16
         while True:
             limit = 10 * int(np.max(self.training.solution.steps)) + 100
-            objective.options = {"rtol": 1e-4, "max_steps": limit} | self.training.objective.options
+            objective.options = {"rtol": 1e-4, "max_steps": limit} | self.options
             (ranges, held), spent = self._slice(), 0.0
             centres = (np.arange(size) + 0.5) / size
             axes = {name: low + (high - low) * centres for name, (low, high) in ranges.items()}

@@ -1,0 +1,96 @@
+"""Remake every picture in this folder: python -m figures.make
+
+The numbered figures are those of Stephany et al., *Learning the Delay in Delay Differential
+Equations*, computed afresh.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import nddekit as nk
+from nddekit import plots
+from nddekit.systems import decay, logistic
+
+HERE = Path(__file__).parent
+T = np.linspace(0, 10, 101)
+TRUTH, START = {"r": 1.0, "a": 1.0, "tau": 1.0}, {"r": 1.75, "a": 1.75, "tau": 1.75}
+
+
+def solved(model, t=T):
+    return plots.array(nk.solve(model, 2.0, t).x)
+
+
+def save(ax, name):
+    ax.figure.savefig(HERE / f"{name}.png", dpi=130, metadata={"Software": None})
+
+
+def overview():
+    """A noisy series, the first guess, the learned model, and the way from one to the other."""
+    t, truth = np.linspace(0, 15, 76), {"r": 1.0, "tau": 1.4}
+    data = solved(logistic(**truth), t) + np.random.default_rng(0).normal(0, 0.06, (76, 1))
+    model = logistic(r=0.5, tau=0.5)
+    _, (left, right) = plots.subplots(1, 2, width_ratios=[3, 2])
+    plots.series(t, data, left, role="data")
+    plots.series(t, solved(model, t), left, role="start", label="first guess, τ = 0.5")
+    record = nk.train(model, t, data, history=2.0, fixed="a", lr=0.03, epochs=250)
+    fine = np.linspace(0, 15, 300)
+    plots.series(fine, solved(model, fine), left, label=f"learned, τ = {record.final['tau']:.2f}")
+    left.set_ylim(top=2.6)
+    left.legend(ncols=3, loc="upper center", columnspacing=1, handlelength=1.5)
+    over = {"tau": np.linspace(0.3, 2.2, 200), "r": np.linspace(0.3, 1.5, 200)}
+    land = nk.landscape(model, t, data, over, history=2.0)
+    save(plots.landscape(land, right, path=record, truth=truth), "overview")
+
+
+def paper():
+    target = nk.solve(logistic(**TRUTH), 2.0, T)
+    data = target.x.detach()
+    result = nk.adjoint(
+        logistic(tau=1.3),
+        2.0,
+        [0, 10],
+        running=lambda t, x: (x - target(t).detach()).square().sum(),
+        terminal=lambda x: (x - data[-1]).square().sum(),
+        rtol=1e-5,
+    )
+    save(plots.adjoint(result, data=target)[0], "figure1_adjoint")
+
+    record = nk.train(logistic(**START), T, data, threshold=1e-3)
+    line = nk.landscape(logistic(), T, data, {"tau": np.linspace(0.01, 6, 600)})
+    over = {"tau": np.linspace(0.1, 3, 200), "r": np.linspace(0.1, 2.2, 200)}
+    _, (left, right) = plots.subplots(1, 2, figsize=(9, 3.6))
+    plots.landscape(line, left, truth=TRUTH).set_title("(a) r = a = 1")
+    plots.landscape(nk.landscape(logistic(), T, data, over), right, path=record, truth=TRUTH)
+    right.set_title("(b) a = 1")
+    save(right, "figure2_landscape")
+
+    falling = solved(decay(a=-2.0, b=-2.0, tau=1.0))
+    second = nk.train(decay(a=-3.0, b=-3.0, tau=2.0), T, falling, threshold=1e-3)
+    _, axs = plots.subplots(1, 2)
+    for ax, letter, run, measured in zip(axs, "ab", [second, record], [falling, data], strict=True):
+        plots.series(T, measured, ax, role="data")
+        plots.series(T, solved(run.model), ax, label="learned")
+        ax.set_title(f"({letter}) Delayed {run.model.equation.name}")
+    save(ax, "figure3_fits")
+
+
+def animation():
+    """The dashboard's own frames: one in three epochs of the logistic experiment."""
+    lab = nk.dashboard()
+    frames = [lab.picture.convert("RGB")]
+    while not lab.record.converged:
+        frames.append(lab.run(3).picture.convert("RGB"))
+    sample = Image.fromarray(np.vstack([frames[0], frames[-1]]))
+    palette = sample.quantize(128, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    pauses = [800, *[100] * (len(rest) - 1), 1500]
+    first.save(HERE / "dashboard.gif", save_all=True, append_images=rest, duration=pauses, loop=0)
+
+
+if __name__ == "__main__":
+    plots.use()
+    overview()
+    paper()
+    animation()

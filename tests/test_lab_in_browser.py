@@ -1,0 +1,90 @@
+"""Lesson 7 in real JupyterLab: the controls must act while training runs."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import nddekit as nk
+from nddekit.systems import logistic
+from tools.browser import CHROMIUM, open_notebook, run_all
+
+NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "07_training_lab.ipynb"
+PATIENCE = 60_000  # milliseconds
+
+
+def drag(page, slider, fraction):
+    """Pull the handle to a fraction of its track."""
+    track = slider.locator(".noUi-base").bounding_box()
+    slider.locator(".noUi-handle").hover(force=True)
+    page.mouse.down()
+    page.mouse.move(track["x"] + fraction * track["width"], track["y"], steps=8)
+    page.mouse.up()
+
+
+@pytest.mark.skipif(
+    CHROMIUM is None and os.environ.get("CI") != "true", reason="needs chromium on the PATH"
+)
+def test_the_controls_act_during_training():
+    assert CHROMIUM, "CI must install Chromium"
+    with open_notebook(NOTEBOOK) as page:
+        run_all(page)
+        lab = page.locator(
+            ".jp-OutputArea-output", has=page.get_by_role("button", name="Start")
+        ).first
+        status, picture = lab.locator(".widget-html-content"), lab.locator("img.widget-image")
+        delay, rate = lab.locator(".widget-slider").all()
+        lab.scroll_into_view_if_needed()
+
+        def read():
+            pairs = re.findall(r"(epoch|loss|τ) =? ?(\S+)", status.inner_text())
+            return {name: float(value) for name, value in pairs}
+
+        def after(epochs):
+            target = read()["epoch"] + epochs
+            page.wait_for_function(
+                "([line, n]) => +line.innerText.match(/epoch (\\d+)/)[1] >= n",
+                arg=[status.element_handle(), target],
+            )
+            return read()
+
+        def shows(text):
+            expect(status).to_contain_text(text, timeout=PATIENCE)
+
+        shows("Paused · epoch 20 ")
+        before, first_picture = read(), picture.screenshot()
+        drag(page, rate, 0.0)  # to 0.0001, so that the run cannot finish before a slow browser acts
+        lab.get_by_role("button", name="Start").click()
+        shows("Training")
+        slow = after(10)
+        assert slow["loss"] < before["loss"]
+        assert abs(slow["τ"] - before["τ"]) < 3e-4 * (slow["epoch"] - 20) + 1e-3
+
+        drag(page, delay, 5 / 6)  # to 5, across the ridge
+        shows(re.compile(r"Training.*τ = (4\.9|5(\.0| ))"))
+        dragged = after(20)
+        assert dragged["τ"] == pytest.approx(5, abs=0.15)
+        drag(page, rate, 0.4)  # to 0.01
+        shows(re.compile(r"r = 0\.[0-8]"))  # from 1.14: out of reach at the old rate
+        assert read()["loss"] < dragged["loss"]
+
+        lab.get_by_role("button", name="Pause").click()
+        shows("Paused")
+        paused = read()
+        page.wait_for_timeout(1000)
+        assert read() == paused and picture.screenshot() != first_picture
+        ticks = float(delay.locator(".noUi-handle").get_attribute("aria-valuenow"))
+        assert ticks / 100 == pytest.approx(paused["τ"], abs=0.011)
+        lab.get_by_role("button", name="Reset").click()
+        shows("Ready · epoch 0 · loss 18.6 · τ = 1.75")
+
+        # Left alone, it takes the path of nk.train: the moving slider does not feed back.
+        rate.locator(".widget-readout").fill("0.1")
+        rate.locator(".widget-readout").press("Enter")
+        lab.get_by_role("button", name="Start").click()
+        t, start = np.linspace(0, 10, 101), logistic(r=1.75, a=1.75, tau=1.75)
+        record = nk.train(start, t, nk.solve(logistic(), 2.0, t).x, threshold=1e-5)
+        shows(f"Converged · epoch {record.epochs} ")

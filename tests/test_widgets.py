@@ -1,0 +1,220 @@
+"""The plots and the widgets, without a browser."""
+
+import asyncio
+import base64
+import threading
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+import nddekit as nk
+from nddekit import plots
+from nddekit.systems import logistic, planar_tanh
+from nddekit.widgets import LiveFigure
+from nddekit.widgets.examples import EXAMPLES
+
+T = np.linspace(0, 10, 101)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return nk.solve(logistic(), 2.0, T).x.detach()
+
+
+def blank():
+    return plots.subplots(live=True)[1]
+
+
+def press(lab, *names):
+    for name in names:
+        lab.buttons[name].click()
+        lab.frame()
+
+
+def move(lab, name, value):
+    lab.controls[name].value = value
+    lab.frame()
+
+
+def ramp(update=None):
+    ax = blank()
+    (line,) = ax.plot([0, 1], [0, 1])
+
+    def tilt(slope):
+        line.set_ydata([0, update(slope) if update else slope])
+        return [line]
+
+    return LiveFigure(ax.figure, tilt, {"slope": (0, 1, 0.5)}), line
+
+
+def test_a_users_label_stays_text():
+    ax = plots.series([0, 1], torch.ones(2, requires_grad=True), blank(), label=r"_$\oops$")
+    FigureCanvasAgg(ax.figure).draw()  # mathtext would raise
+    assert [text.get_text() for text in ax.get_legend().texts] == ["\u200b_\\$\\oops\\$"]
+
+
+def test_the_portrait_of_a_sine_a_quarter_period_back_is_a_circle():
+    solution = nk.solve(nk.DDE(lambda t, x, y: -y, np.pi / 2), torch.sin, [0, 7], rtol=1e-6)
+    x, y = plots.portrait(solution, np.pi / 2, blank()).lines[0].get_data()
+    assert x**2 + y**2 == pytest.approx(1, abs=1e-4) and (x[0], y[0]) == pytest.approx(
+        (1, 0), abs=1e-4
+    )
+
+
+def test_a_path_is_drawn_on_the_right_axes_of_a_landscape(data):
+    record = nk.train(logistic(tau=1.5, r=0.5), T, data, epochs=3)
+    land = nk.landscape(logistic(), T, data, {"tau": [0.5, 1, 2], "r": [0.5, 1, 1.2, 1.5]})
+    ax = plots.landscape(land, blank(), path=record)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("τ", "r")
+    assert ax.lines[0].get_xydata()[0].tolist() == [1.5, 0.5]
+    assert plots.path(record, ["tau"], blank()).lines[0].get_ydata()[0] == 1.5
+    assert plots.losses(record, blank()).lines[0].get_ydata().tolist() == record.losses
+
+
+def test_a_blitted_frame_equals_a_full_redraw():
+    live, line = ramp()
+    live.sliders["slope"].value = 0.9
+    live.frame()
+    blitted = np.array(live.picture)
+    line.set_animated(False)
+    live.screen.canvas.draw()
+    different = (blitted != np.asarray(live.screen.canvas.buffer_rgba())).any(-1)
+    assert line.get_ydata()[1] == 0.9 and different.sum() < 10
+
+
+def test_the_bundle_has_a_picture_and_stable_text():
+    bundle = ramp()[0]._repr_mimebundle_()
+    assert base64.b64decode(bundle["image/png"]).startswith(b"\x89PNG")
+    assert bundle["text/plain"].startswith("Sliders for slope")
+
+
+def test_the_task_drops_stale_events_shows_errors_as_text_and_recovers():
+    seen = []
+
+    def update(slope):
+        seen.append((slope, threading.current_thread()))
+        if slope == 1:
+            raise ValueError("<b>steep</b>")
+        return slope
+
+    async def drive():
+        live, _ = ramp(update)
+        live.start()
+
+        async def drag(*values):
+            hand = threading.Thread(target=lambda: [live.post("slope", v) for v in values])
+            hand.start()
+            hand.join()
+            while seen[-1][0] != values[-1]:
+                await asyncio.sleep(0.01)
+            return live.status.value
+
+        assert "ValueError: &lt;b&gt;steep" in await drag(0.1, 0.2, 1)
+        assert await drag(0.3) == ""
+        live.close()
+        await asyncio.wait([live.task])
+
+    asyncio.run(asyncio.wait_for(drive(), 30))
+    assert seen == [(slope, threading.current_thread()) for slope in (0.5, 1, 0.3)]
+
+
+@pytest.mark.parametrize("kind", ["equation", "field"])
+def test_the_explorer_follows_its_sliders_and_leaves_the_model_alone(kind):
+    model = nk.systems.decay(a=0.0, b=-1.0) if kind == "equation" else nk.DDE(lambda t, x, y: -y, 1)
+    live = nk.explore(model, 1.0, [0, 0.5, 1, 1.5, 2])
+    live.sliders["tau" if kind == "equation" else "delays"].value = 0.5
+    live.sliders["x0"].value = 2
+    series, orbit = live.advance(dict(live._inbox))
+    assert series.get_ydata()[-1] == pytest.approx(2 * -5 / 128, abs=1e-6)
+    assert orbit.get_xydata()[1] == pytest.approx([1, 2])
+    assert model.delays.item() == 1
+
+
+def test_the_explorer_takes_systems_and_explains_bad_ranges():
+    assert len(nk.explore(planar_tanh(), [1.0, 2.0]).advance({})) == 3
+    with pytest.raises(ValueError, match="'tua'"):
+        nk.explore(logistic(), ranges={"tua": (0, 1)})
+    with pytest.raises(ValueError, match="low before high"):
+        nk.explore(logistic(), ranges={"tau": (2, 1)})
+
+
+def test_the_dashboard_takes_the_steps_of_train(data):
+    lab = nk.dashboard().run(5)
+    record = nk.train(logistic(r=1.75, a=1.75, tau=1.75), T, data, lr=0.05, epochs=5)
+    assert lab.record.loss == pytest.approx(record.loss, rel=1e-5)
+    assert lab.controls["delay"].value == round(100 * lab.model.tau.item()) and not lab._inbox
+
+
+def test_controls_act_during_training():
+    lab = nk.dashboard()
+    press(lab, "Start")
+    lab.frame()
+    move(lab, "lr", 0.001)
+    steps = -np.diff(lab.record.params["tau"])
+    assert steps == pytest.approx([0.05, 0.05, 0.001], rel=0.3)
+    move(lab, "delay", 500)  # ticks of 0.01
+    lab.frame()
+    assert lab.record.params["tau"][-2:] == pytest.approx([5, 5], abs=0.0011)
+    assert lab.record.epochs == 4 and "Training" in lab.status.value
+    press(lab, "Pause", "Step", "Step")
+    lab.frame()
+    assert lab.record.epochs == 6 and "Paused" in lab.status.value
+    press(lab, "Reset")
+    assert lab.record.epochs == 0 and lab.model.tau.item() == 1.75
+
+
+def test_divergence_is_reported_and_can_be_reset():
+    lab = nk.dashboard()
+    move(lab, "lr", 3.0)
+    press(lab, "Start")
+    assert "Diverged" in lab.status.value and "blows up" in lab.status.value
+    assert lab.model.r.item() == 1.75 and not lab.running
+    move(lab, "lr", 0.05)
+    press(lab, "Reset", "Step")
+    assert "Paused · epoch 1 " in lab.status.value
+
+
+def test_every_ready_made_problem_is_learned_and_noise_sets_a_floor():
+    lab = nk.dashboard()
+    for name in reversed(EXAMPLES):
+        move(lab, "system", name)
+        lab.run(1000)
+        assert lab.record.converged, name
+        assert lab.record.final["tau"] == pytest.approx(lab.example.truth["tau"], abs=0.01)
+    move(lab, "noise", "25%")
+    spread = lab.example.objective.data.std().item()
+    assert lab.record.loss[-1] == pytest.approx(10 * (0.25 * spread) ** 2, rel=0.4)
+
+
+def test_the_adjoint_panel_has_the_papers_sign():
+    """x' = -x(t - 1) and J = x(1.5): λ is -1 after t = 0.5, and -1/2 at the start."""
+    model = nk.systems.decay(a=0.0, b=-1.0, tau=1.0)
+    lab = nk.dashboard(model, [0, 1.5], [1, 0], loss=lambda x, data: x[-1, 0], threshold=-9)
+    t, adjoint = (values[:-1] for values in lab.panels.lines["A"].get_data())
+    assert adjoint == pytest.approx(-np.minimum(0.5 + t, 1), abs=0.01)  # first order in the step
+
+
+def test_the_landscape_is_the_slice_through_the_present_values(data):
+    lab = nk.dashboard(logistic(tau=1.2, a=1.3), T, data).run(3)
+    scans = []
+    lab.survey.publish = scans.append
+    press(lab, "Step")
+    while not scans:
+        lab.frame()
+    lab.survey.work(0.2)
+    direct = nk.landscape(lab.model, T, data, scans[-1].axes)
+    assert np.nanmedian(abs(scans[-1].loss / direct.loss - 1)) < 1e-3
+
+
+def test_a_network_is_trained_in_place_and_reset(data):
+    torch.manual_seed(0)
+    net = torch.nn.Linear(2, 2)
+    model = nk.DDE(lambda t, x, y: net(torch.cat([x, y]))[:1] + net(torch.cat([y, x]))[1:], 0.3)
+    before = net.weight.clone()
+    lab = nk.dashboard(model, T[:6], data[:6], history=torch.ones(1), method="heun", dt=0.1)
+    press(lab, "Step")
+    assert lab.model is model and not torch.equal(net.weight, before)
+    press(lab, "Reset")
+    assert torch.equal(net.weight, before)
