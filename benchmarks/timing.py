@@ -17,6 +17,8 @@ def race(*rivals: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> 
 
     In each round a rival is called for about `turn` seconds, and at least once.
     """
+    for rival in rivals:
+        rival()
     repeats = [max(1, int(turn / once(rival))) for rival in rivals]
     samples: list[list[float]] = [[] for _ in rivals]
     for _ in range(rounds):

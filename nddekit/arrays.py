@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
 MAX_NUMBERS = 500_000_000
 
 

@@ -25,7 +25,9 @@ from .tensor_run import Problem, TensorRun, advance, delay_name, mesh_of
 class BackpropRun(Run):
     """One `BackpropWork` for each member that has its own mesh, or None where it failed."""
 
-    def __init__(self, works: Sequence[BackpropWork | None], like: Run | Problem, x: Tensor) -> None:
+    def __init__(
+        self, works: Sequence[BackpropWork | None], like: Run | Problem, x: Tensor
+    ) -> None:
         self.works, self.past, self.x = works, like.past, x
         self.one_mesh = len(works) == 1
         self.steps = max((w.count - w.first for w in works if w), default=0)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
 
 class _Substitute(TorchFunctionMode):
     """Pass every tensor argument of every torch operation through `change`."""
@@ -21,6 +23,31 @@ class _Substitute(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*self.map(args), **{k: self.map(v) for k, v in (kwargs or {}).items()})
+
+
+class _Survey(_Substitute):
+    """Sort the tensors of a call into those that it makes and those that it is given."""
+
+    def __init__(self) -> None:
+        super().__init__(self.note)
+        self.made: dict[int, Tensor] = {}
+        self.given: dict[int, tuple[Tensor, int]] = {}
+
+    def note(self, x: Tensor) -> Tensor:
+        if id(x) not in self.made:
+            self.given.setdefault(id(x), (x, _version(x)))
+        return x
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(x, Tensor) and id(x) not in self.given:
+                self.made[id(x)] = x
+        return result
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 class Watcher:
@@ -58,20 +85,20 @@ class Watcher:
             return self.function(*args)
         stand_ins = self._stand_ins
         with _Substitute(lambda x: stand_ins[id(x)][1] if id(x) in stand_ins else x):
-            return self.function(*args)
+            return self.function(*args).clone()  # the result may itself be a kept tensor
 
     def _strangers(self, result: Tensor, args: Sequence[Tensor]) -> list[Any]:
         """The nodes of the leaves in the result's graph that are neither known nor arguments."""
         if not result.requires_grad:
             return []
-        found, seen, known = [], set(), self._nodes
-        stack = [result.grad_fn or result.clone().grad_fn]
-        while stack:
-            for node, _ in stack.pop().next_functions:  # type: ignore[union-attr]
-                if node is None or node in known or node in seen:
+        found, seen, known = [], {None}, self._nodes
+        stack: list[Any] = [result.grad_fn or result.clone().grad_fn]
+        for parent in stack:
+            for node, _ in parent.next_functions:
+                if node in known or node in seen:
                     continue
                 seen.add(node)
-                if not hasattr(node, "variable"):
+                if type(node) is not _Leaf:
                     stack.append(node)
                 elif id(node.variable) not in map(id, args):
                     found.append(node)
@@ -84,24 +111,15 @@ class Watcher:
         before = _random_state(device)
         result = self._run(args)
         self.random |= not all(map(torch.equal, before, _random_state(device)))
-        used: dict[int, tuple[Tensor, int]] = {}
-
-        def note(x: Tensor) -> Tensor:
-            used.setdefault(id(x), (x, 0 if x.is_inference() else x._version))
-            return x
-
-        passes = []
-        for _ in range(2):  # a tensor that both calls use is not a temporary
-            _rewind(before, device)
-            with torch.no_grad(), _Substitute(note):
-                self.function(*args)
-            passes.append(used.copy())
-            used.clear()
-        kept = [entry for key, entry in passes[1].items() if key in passes[0]]
-        self.bytes = sum(x.nbytes for key, (x, _) in passes[1].items() if key not in passes[0])
-        self.stateful |= any(not x.is_inference() and x._version != old for x, old in kept)
+        survey = _Survey()
+        _rewind(before, device)
+        with torch.no_grad(), survey:
+            self.function(*args).clone()
+        self.bytes = 2000 + sum(1000 + x.numel() * x.element_size() for x in survey.made.values())
+        self.stateful |= any(_version(x) != old for x, old in survey.given.values())
         known = {*self._stand_ins, *map(id, self.originals), *map(id, args)}
-        new = [x for x, _ in kept if (x.grad_fn or x._backward_hooks) and id(x) not in known]
+        outside = [x for key, (x, _) in survey.given.items() if key not in known]
+        new = [x for x in outside if x.grad_fn or x._backward_hooks]
         if new:
             self._stand_ins |= {id(x): (x, x.detach().requires_grad_()) for x in new}
             _rewind(before, device)

@@ -52,7 +52,9 @@ class DDE(nn.Module):
             return self.register_buffer(name, value)
         if tensor.requires_grad:  # separate tensors, to be stacked anew for each solve
             return self.add_module("_parts", _Parts(value))
-        return self.register_parameter(name, nn.Parameter(tensor.reshape(-1), len(tensor.reshape(-1)) > 0))
+        return self.register_parameter(
+            name, nn.Parameter(tensor.reshape(-1), len(tensor.reshape(-1)) > 0)
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == "delays" and "_parts" in self._modules:
@@ -71,7 +73,7 @@ class _Parts(nn.Module):
             if isinstance(part, Tensor) and not isinstance(part, nn.Parameter):
                 self.register_buffer(str(i), tensor)
             else:
-                self.register_parameter(str(i), part if part is tensor else nn.Parameter(tensor))
+                setattr(self, str(i), part if part is tensor else nn.Parameter(tensor))
 
     def forward(self) -> Tensor:
         return torch.cat([getattr(self, str(i)).reshape(1) for i in range(self.count)])

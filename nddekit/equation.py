@@ -33,7 +33,9 @@ class Equation:
         self.parameters = tuple(self.defaults)
         for name in self.parameters:
             if hasattr(EquationModel, name) or name in ("equation", *vars(nn.Module())):
-                raise ValueError(f"A model already has an attribute {name!r}. Rename the parameter.")
+                raise ValueError(
+                    f"A model already has an attribute {name!r}. Rename the parameter."
+                )
         self.symbols = {name: symbol(name) for name in self.parameters}
         self.lowered = Lowered(traced)
         self._applied = sorted(sympy.Tuple(*self.rhs).atoms(AppliedUndef), key=str)
@@ -60,7 +62,9 @@ class Equation:
         return self
 
     def __repr__(self) -> str:
-        return "\n".join(f"{x}'({self.t}) = {f}" for x, f in zip(self.states, self.rhs, strict=True))
+        return "\n".join(
+            f"{x}'({self.t}) = {f}" for x, f in zip(self.states, self.rhs, strict=True)
+        )
 
     def latex(self, values: dict[str, str] | None = None) -> str:
         """The equations as LaTeX, followed by any values of the parameters."""
@@ -71,8 +75,11 @@ class Equation:
             for x, f in zip(self.states, self.rhs, strict=True)
         ]
         listed = [f"{_latex_name(name)} = {value}" for name, value in (values or {}).items()]
-        return r"\begin{aligned}" + r" \\ ".join(rows) + r"\end{aligned}" + (
-            r" \qquad " + r",\ ".join(listed) if listed else ""
+        return (
+            r"\begin{aligned}"
+            + r" \\ ".join(rows)
+            + r"\end{aligned}"
+            + (r" \qquad " + r",\ ".join(listed) if listed else "")
         )
 
     def _repr_latex_(self) -> str:
@@ -109,7 +116,9 @@ class Equation:
 
     def autonomous_form(self) -> tuple[list[sympy.Expr], list[Any], list[list[Any]]]:
         """The right-hand side in plain symbols: those of x(t), and those of x(t - lag) by lag."""
-        rows = {row: [sympy.Dummy(x, real=True) for x in self.states] for row in (0, *self.lowered.lags)}
+        rows = {
+            row: [sympy.Dummy(x, real=True) for x in self.states] for row in (0, *self.lowered.lags)
+        }
         delayed = [rows[row] for row, _ in zip(self.lowered.lags, self.lags, strict=True)]
         places = {call: self.lowered.place_of(call) for call in self._applied}
         plain = {call: rows[row][column] for call, (row, column) in places.items() if row in rows}
@@ -174,7 +183,9 @@ class EquationModel(nn.Module):
 
     def _shown(self) -> dict[str, str]:
         return {
-            name: f"{value.item():.4g}" if value.ndim == 0 else f"({'×'.join(map(str, value.shape))})"
+            name: f"{value.item():.4g}"
+            if value.ndim == 0
+            else f"({'×'.join(map(str, value.shape))})"
             for name, value in self.values().items()
         }
 

@@ -58,7 +58,7 @@ class EquationRun(Run):
     def past(self, reach: float) -> Past:
         """The history, with a state axis."""
         d = len(self.equation.states)
-        past = as_past(self.history, self.span[0], reach, self.rtol)
+        past = as_past(self.history, self.span[0], reach, self.rtol, adaptive=not self.settings.dt)
         coef, start = past.coef, past.start
         if start.ndim == 0:
             if d > 1 and callable(self.history):
@@ -77,7 +77,10 @@ class EquationRun(Run):
             past = Past.constant(np.array([float(self.history)] * d), self.span[0])
         else:
             past = self.past(self.reach)
-        if not np.isfinite(as_array(past.start)).all() or not np.isfinite(as_array(past.coef)).all():
+        if (
+            not np.isfinite(as_array(past.start)).all()
+            or not np.isfinite(as_array(past.coef)).all()
+        ):
             raise ValueError("The history and x0 must be finite, but they hold NaN or infinity.")
         self.used = past
         table, coef = self.sources or (NO_INPUTS[0], NO_INPUTS[1][:, :, 0, 0])
@@ -103,7 +106,7 @@ class EquationRun(Run):
             self.stops,
         )
         self.batch = Batch(self.equation, self.settings, self.span, arrays)
-        everything = [*self.params, past.start, past.coef, coef]
+        everything: list[Any] = [*self.params, past.start, past.coef, coef]
         tensors = [(i, x) for i, x in enumerate(everything) if isinstance(x, Tensor)]
         self.device = next((x.device for _, x in tensors if not x.is_cpu), None)
         self.wanted = [i for i, x in tensors if x.requires_grad]
@@ -205,14 +208,18 @@ class EquationRun(Run):
             gradients.append(gradient.to(tensor.device) if self.device else gradient)
         return gradients
 
-    def _call(self, w: Workspace, job: int, times: np.ndarray, values: np.ndarray, member: int = 0) -> None:
+    def _call(
+        self, w: Workspace, job: int, times: np.ndarray, values: np.ndarray, member: int = 0
+    ) -> None:
         """Run one member on a workspace of the caller's."""
         size, d = self.size, len(self.equation.states)
         out = [np.empty((n, 1, size, len(self.params) + d)) for n in (1, 1, 0, 0)]
         args = times, values, np.empty((size, 7)), tuple(out)
         kernel.kernel()(w.address, job, member, member + 1, 1, *self.batch.arrays, *args)
 
-    def _solve_alone(self, job: int, times: np.ndarray, values: np.ndarray, member: int) -> Workspace:
+    def _solve_alone(
+        self, job: int, times: np.ndarray, values: np.ndarray, member: int
+    ) -> Workspace:
         """A workspace that holds one member's steps, and after a sweep its costates."""
         memory = SMALL_MEMORY
         while True:

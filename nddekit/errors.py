@@ -35,7 +35,10 @@ _CAUSES = {
         "or a logarithm, root or power of a negative number."
     ),
     work.IMPLICIT: "the step is longer than a delay and too long to converge. Use a smaller dt.",
-    work.SLIDING: "{name} switches back and forth without end. Smooth the switch, as with tanh.",
+    work.SLIDING: (
+        "{name} goes back and forth across a jump without end, so there is no ordinary solution. "
+        "Smooth the jump, as with tanh."
+    ),
     work.FUTURE: "{name} looks into the future. A delayed time must not be later than t.",
 }
 _BLOW_UP = (

@@ -27,12 +27,14 @@ _MISFIT[:, ::2] -= np.vander(_POINTS[1::2], TERMS, increasing=True) @ _FIT
 Function = Callable[[Tensor], Tensor]
 
 
-def as_past(history: Any, t0: float, reach: float, rtol: float, device: Any = "cpu") -> Past:
+def as_past(
+    history: Any, t0: float, reach: float, rtol: float, device: Any = "cpu", adaptive: bool = True
+) -> Past:
     """The history on [t0 - reach, t0] at least. A function is sampled to the tolerance."""
     if isinstance(history, Series):
         return history.past(t0, reach)
     if isinstance(history, Solution):
-        return _continue(history, t0, reach, rtol)
+        return _continue(history, t0, reach, rtol, adaptive)
     if not callable(history):
         return Past.constant(as_tensor(history, "history"), t0)
 
@@ -49,16 +51,17 @@ def as_past(history: Any, t0: float, reach: float, rtol: float, device: Any = "c
     if not reach > 1e-9 * abs(t0):
         reach = 1e-8 * abs(t0) + 1e-300
     knots = _resolve(function, np.linspace(t0 - reach, t0, 9), 0.01 * rtol)
-    past = _fit(function, _resolve_gradient(function, knots, rtol), start, rtol)
+    knots, level = _resolve_gradient(function, knots, rtol)
+    past = _fit(function, knots, level if adaptive else SMOOTH, start.shape, rtol)
     past.table[0, EARLIEST] = t0 - reach * (1 + 1e-9)
     return past.jumping_to(start)
 
 
-def _continue(earlier: Solution, t0: float, reach: float, rtol: float) -> Past:
+def _continue(earlier: Solution, t0: float, reach: float, rtol: float, adaptive: bool) -> Past:
     """An earlier solution as a history, with its own history before it."""
     run = earlier.run
     begin, rtol = run.span[0], max(rtol, run.settings.rtol)
-    start = earlier(t0)
+    earlier.require([t0])
     far = max(t0 - max(reach, 1e-6 * (t0 - begin)), begin)
     past = None
     if t0 > begin:
@@ -67,10 +70,11 @@ def _continue(earlier: Solution, t0: float, reach: float, rtol: float) -> Past:
         knots = np.concatenate([[far], mesh[inside], [t0]])
         if not run.one_mesh:
             knots = _resolve(earlier, knots, 0.1 * rtol)
-        if not run.settings.dt:
-            knots = _resolve_gradient(earlier, knots, rtol)
-        past = _fit(earlier, knots, start, math.inf)
-        past.table[1:][np.isin(knots[1:], mesh[rough]), LEVEL] = 2
+        knots, level = (
+            (knots, SMOOTH) if run.settings.dt else _resolve_gradient(earlier, knots, rtol)
+        )
+        past = _fit(earlier, knots, level if adaptive else SMOOTH, earlier.x.shape[1:], math.inf)
+        past.table[1:][np.isin(knots[1:], mesh[rough]), LEVEL] = min(level, 2)
         past.table[-1, LEVEL] = 1
         if t0 - reach > begin:
             past.table[0, EARLIEST] = far - 1e-9 * reach
@@ -79,6 +83,7 @@ def _continue(earlier: Solution, t0: float, reach: float, rtol: float) -> Past:
     if past is None:
         return before
     past.table[0, LEVEL] = before.table[-1, LEVEL]
+    start = past.start
     old = before.coef.to(start)
     old = torch.cat([old, old.new_zeros(len(old), TERMS - old.shape[1], *old.shape[2:])], 1)
     old = old.reshape(len(old), TERMS, *[1] * (start.ndim + 2 - old.ndim), *old.shape[2:])
@@ -92,18 +97,19 @@ def _sample(function: Function, left: np.ndarray, right: np.ndarray, points: np.
     return function(torch.from_numpy(times.ravel())).reshape(*times.shape, -1)
 
 
-def _fit(function: Function, knots: np.ndarray, start: Tensor, rtol: float) -> Past:
+def _fit(function: Function, knots: np.ndarray, level: int, shape: torch.Size, rtol: float) -> Past:
     """Quartics between the knots. Neighbours that do not meet make a breakpoint."""
     values = _sample(function, knots[:-1], knots[1:], _POINTS[::2])
     coef = values.new_tensor(_FIT) @ (values - values[:, :1])
     coef = torch.cat([coef[:, :1] + values[:, :1], coef[:, 1:]], 1)
-    level = np.full(len(knots), SMOOTH)
+    levels = np.full(len(knots), level)
     if rtol < math.inf:
         terms = as_array(coef)
         gap = abs(terms[:-1].sum(1) - terms[1:, 0])
         least = max(rtol, 100 * torch.finfo(coef.dtype).eps) * abs(terms[:, 0]).max(0)
-        level[1:-1][(gap > least).any(1)] = 0
-    return Past.between(knots, coef.reshape(len(coef), TERMS, *start.shape), start, level)
+        levels[1:-1][(gap > least).any(1)] = 0
+    coef = coef.reshape(len(coef), TERMS, *shape)
+    return Past.between(knots, coef, coef[-1].sum(0), levels)
 
 
 def _resolve(function: Function, knots: np.ndarray, tolerance: float) -> np.ndarray:
@@ -143,16 +149,18 @@ def _bisect(function: Function, knots: np.ndarray, tolerance: float) -> tuple[np
     return np.sort(knots), jumps
 
 
-def _resolve_gradient(function: Function, knots: np.ndarray, rtol: float) -> np.ndarray:
+def _resolve_gradient(function: Function, knots: np.ndarray, rtol: float) -> tuple[np.ndarray, int]:
     """Halve the pieces until they also follow the function's derivatives in its parameters.
 
-    Those can be far rougher than the function: take b sin(ws) at b = 0.
+    Those can be far rougher than the function: take b sin(ws) at b = 0. Step control cannot
+    see them, so the knots get a level that makes steps stop on them.
     """
-    watcher = Watcher(function)
+    watcher, level = Watcher(function), SMOOTH
     while torch.is_grad_enabled() and len(knots) <= MAX_PIECES // 2:
         values = _sample(watcher, knots[:-1], knots[1:], _POINTS)
         if not values.requires_grad:
             break
+        level = min(level, 4)
         misfit = values.new_tensor(_MISFIT) @ values
         weights = np.random.default_rng(0).normal(size=misfit.shape) * np.diff(knots)[:, None, None]
         errors, sizes = (
@@ -161,7 +169,9 @@ def _resolve_gradient(function: Function, knots: np.ndarray, rtol: float) -> np.
         )
         bound = 100 * max(rtol, 10 * torch.finfo(values.dtype).eps)
         floor = 1e-3 * max(size.norm().item() for size in sizes)
-        if not any(e.norm() > bound * (s.norm() + floor) for e, s in zip(errors, sizes, strict=True)):
+        if not any(
+            e.norm() > bound * (s.norm() + floor) for e, s in zip(errors, sizes, strict=True)
+        ):
             break
-        knots = np.union1d(knots, (knots[:-1] + knots[1:]) / 2)
-    return knots
+        knots, level = np.union1d(knots, (knots[:-1] + knots[1:]) / 2), 1
+    return knots, level

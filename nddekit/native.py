@@ -48,8 +48,8 @@ def input_pieces(equation: Equation, inputs: Mapping[str, Series] | None) -> tup
     inputs = inputs or {}
     if inputs.keys() != set(equation.inputs):
         raise ValueError(
-            f"{equation.name} has the inputs {list(equation.inputs)}, but was given {list(inputs)}. "
-            "Pass each as inputs={name: nk.Series(times, values)}."
+            f"{equation.name} has the inputs {list(equation.inputs)}, but was given "
+            f"{list(inputs)}. Pass each as inputs={{name: nk.Series(times, values)}}."
         )
     tables, parts = [], []
     for source in equation.lowered.sources[:-1]:
@@ -80,7 +80,7 @@ class Workspace(Struct):
         tableau, lowered, model = METHODS[method], equation.lowered, equation.compiled
         d, m, p = len(equation.states), len(lowered.lookups), len(equation.parameters)
         stages, nonzeros, width = len(tableau.c), max(len(model.entries), 1), lanes * d
-        words = 8 + 6 * width + taped * (12 * d + stages * (nonzeros + 2 * m))
+        words = 8 + 6 * width + taped * (13 * d + p + stages * (nonzeros + 2 * m))
         self.room = max(min(int(memory / (8 * words)), 100 * MAX_STEPS), 100)
         self.memory, self.given, pieces = memory, given, given + self.room + 3
         slots = FIRST_SLOT + stages * (self.room + 1 if taped else 1)
@@ -101,12 +101,12 @@ class Workspace(Struct):
         self.attach(dense_t=self.arrays["dense"].T)
         self.allocate(m + 1, "lag", "segment", "cursor", "lowest", "highest", "origin", "reach")
         self.allocate(len(lowered.sources), "opening", "earliest", "latest")
-        self.allocate(p + d, "params", "values", "size", "slip", "unit", "summit", "slipped")
+        self.allocate(p + d, "params", "values", "size", "slip", "unit", "summit", "allowed")
         self.allocate(lanes, "lane_peak")
         self.allocate(slots * m, "at", "read")
         self.allocate((slots, nonzeros), "tape")
         self.allocate(pieces + len(lowered.sources), "break_time", "break_piece", "break_level")
-        self.allocate(pieces, "left", "width", "rough", "implicit", "blame", "stop")
+        self.allocate(pieces, "left", "width", "rough", "implicit", "stop")
         self.allocate(pieces, "kick_piece", "kick_lookup")
         self.allocate((pieces, width), "kick")
         self.allocate((pieces, TERMS, width), "coef")
@@ -116,6 +116,7 @@ class Workspace(Struct):
         if taped:
             self.allocate((pieces, TERMS, 2 * d), "bar")
             self.allocate((pieces, d), "trace")
+            self.allocate(pieces * (p + d), "slipped")
             self.allocate((1 + stages, 2 * d), "kbar")
             self.allocate((1 + m, 2 * d), "zbar")
             self.allocate((2, 2 * d), "costate")
@@ -253,7 +254,9 @@ class Simulator:
         params = np.atleast_2d(np.ascontiguousarray(params, dtype=np.float64))
         coef = as_array(past.coef).reshape(*past.coef.shape[:2], -1, lanes * d)
         start = as_array(past.start).reshape(-1, lanes * d)
-        (size,) = np.broadcast_shapes(len(params), coef.shape[2], len(start), self.inputs[1].shape[2])
+        (size,) = np.broadcast_shapes(
+            len(params), coef.shape[2], len(start), self.inputs[1].shape[2]
+        )
         if params.shape[1] != len(self.equation.parameters) or len(coef) != len(past.table) - 1:
             raise ValueError("The parameters or the past do not have the equation's shape.")
         arrays = Arrays(params, *self.inputs, past.table, coef, start, NO_TIMES)

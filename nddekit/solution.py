@@ -95,12 +95,22 @@ class Solution:
         self.x = run.sample(times)
 
     def __repr__(self) -> str:
-        return "Solution(on [{:g}, {:g}], x of shape {})".format(*self.run.span, tuple(self.x.shape))
+        start, end = self.run.span
+        return f"Solution(on [{start:g}, {end:g}], x of shape {tuple(self.x.shape)})"
 
     def __call__(self, s: Any) -> Tensor:
         """x at any times in the span, with the shape (*s.shape, *batch, *state)."""
         s = as_tensor(s, "s")
-        times, (start, end) = as_array(s).reshape(-1), self.run.span
+        times = as_array(s).reshape(-1)
+        self.require(times)
+        x = self.run.sample(times)
+        if s.requires_grad and torch.is_grad_enabled():
+            x = _Shift.apply(x, s, self.run, times)
+        return x.reshape(s.shape + x.shape[1:])
+
+    def require(self, s: Any) -> None:
+        """Raise unless the times are in the span."""
+        times, (start, end) = np.asarray(s), self.run.span
         slack = 1e-7 * (end - start)  # for times that were rounded to float32
         inside = (times >= start - slack) & (times <= end + slack)
         if not inside.all():
@@ -108,10 +118,6 @@ class Solution:
                 f"The solution is known on [{start:g}, {end:g}], but was asked for at "
                 f"{times[np.argmin(inside)]:g}. Solve over a span that holds that time."
             )
-        x = self.run.sample(times)
-        if s.requires_grad and torch.is_grad_enabled():
-            x = _Shift.apply(x, s, self.run, times)
-        return x.reshape(s.shape + x.shape[1:])
 
     @property
     def t(self) -> Tensor:
@@ -142,7 +148,8 @@ class Solution:
     def costate(self) -> tuple[Tensor, Tensor]:
         """After `backward`: the start of each step, and there the loss's derivative in the state.
 
-        This is -λ in the notation of Stephany et al.
+        This is the discrete counterpart of -λ in Stephany et al., and matches it to first order
+        in the step. `nk.adjoint` gives λ itself to the tolerance.
         """
         if self.run.pulled is None:
             raise ValueError("Call backward() on a loss of this solution, with the adjoint, first.")
@@ -151,7 +158,9 @@ class Solution:
 
     def _shared(self) -> Run:
         if not self.run.one_mesh:
-            raise ValueError("Each member of a batch of equations has its own mesh. Solve just one.")
+            raise ValueError(
+                "Each member of a batch of equations has its own mesh. Solve just one."
+            )
         return self.run
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import native, tensor_run
-from .arrays import as_times
+from .arrays import as_times, check_output
 from .backprop import backprop_dde, backprop_equation
 from .dde import DDE
 from .engine.settings import Settings, default_rtol, settings
@@ -95,7 +95,9 @@ def solve(
         limit = native.MAX_STEPS if max_steps is None else max_steps
         chosen = _feasible(settings(native.EPS, limit, *options), span)
         accuracy = rtol or default_rtol(native.EPS)
-        run = EquationRun(model, history, x0, inputs, span, chosen, stops, accuracy, on_failure == "nan")
+        run = EquationRun(
+            model, history, x0, inputs, span, chosen, stops, accuracy, on_failure == "nan"
+        )
         return Solution(backprop_equation(run, times) if backprop else run, times)
     if not isinstance(model, DDE):
         fix = f"Call it first: {model.name}()." if isinstance(model, Equation) else ""
@@ -104,10 +106,15 @@ def solve(
             f"{type(model).__name__}. {fix or 'Wrap a PyTorch field as nk.DDE(field, delays).'}"
         )
     if inputs:
-        raise ValueError("inputs are for an nk.equation. In an nk.DDE, call the Series in the field.")
+        raise ValueError(
+            "inputs are for an nk.equation. In an nk.DDE, call the Series in the field."
+        )
     if on_failure == "nan":
-        raise ValueError("on_failure='nan' needs an nk.equation: an nk.DDE's batch shares one mesh.")
-    problem = tensor_run.Problem(model, history, x0, span[0], rtol)
+        raise ValueError(
+            "on_failure='nan' needs an nk.equation: an nk.DDE's batch shares one mesh."
+        )
+    problem = tensor_run.Problem(model, history, x0, span[0], rtol, dt is None)
+    check_output(len(times) * problem.shape.numel())
     limit = tensor_run.MAX_STEPS if max_steps is None else max_steps
     chosen = _feasible(settings(torch.finfo(problem.dtype).eps, limit, *options), span)
     if backprop:

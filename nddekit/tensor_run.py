@@ -1,6 +1,7 @@
 """Solving an `nk.DDE`: the engine as ordinary Python, with autograd for the field alone."""
 
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from .arrays import as_tensor, check_output
 from .capture import Watcher
 from .dde import DDE
 from .engine import work
-from .engine.adjoint import differentiate
+from .engine.adjoint import refine, sweep
 from .engine.forward import integrate
 from .engine.past import sample
 from .engine.settings import Settings, default_rtol
@@ -24,22 +25,24 @@ from .pieces import Past
 from .solution import Run
 
 MAX_STEPS = 100_000
-# A call's graph is kept if it is this small, where time goes on overhead and not on arithmetic,
-# and until this many steps. Otherwise the sweep repeats the call, and memory holds only the steps.
-KEPT_BYTES, KEPT_STEPS = 128_000, 2000
+# The field's graphs are kept for the sweep while they fit in this many bytes. Otherwise the sweep
+# repeats each call, and memory holds only the steps. Images, where memory runs out first, get less.
+KEPT_BYTES, KEPT_IMAGE_BYTES = 256e6, 8e6
 
 
 class Problem:
     """A field, its delays and its past, in one dtype and on one device."""
 
-    def __init__(self, model: DDE, history: Any, x0: Any, t0: float, rtol: float | None) -> None:
+    def __init__(
+        self, model: DDE, history: Any, x0: Any, t0: float, rtol: float | None, adaptive: bool
+    ) -> None:
         self.function, self.history, self.x0, self.t0 = model.field, history, x0, t0
         self.delays = model.delays.reshape(-1)
         self.lags: list[float] = self.delays.tolist()
         owner = getattr(model.field, "__self__", model.field)
         weights = owner.parameters() if isinstance(owner, nn.Module) else ()
         self.like = max(weights, key=Tensor.numel, default=None)
-        self.rtol = rtol or default_rtol(0.0)
+        self.rtol, self.adaptive = rtol or default_rtol(0.0), adaptive
         self.used = self.past(max([0.0, *(lag for lag in self.lags if lag < np.inf)]))
         start = self.used.start
         if start.dtype not in (torch.float32, torch.float64):
@@ -53,9 +56,12 @@ class Problem:
     def past(self, reach: float) -> Past:
         """The history. A tensor sets the dtype and device; anything else follows the field's."""
         device = "cpu" if self.like is None else self.like.device
-        past = as_past(self.history, self.t0, reach, self.rtol, device)
+        past = as_past(self.history, self.t0, reach, self.rtol, device, self.adaptive)
         tensors = [x for x in (self.history, self.x0) if isinstance(x, Tensor)]
-        like = next((x for x in (*tensors, self.like) if x is not None and x.is_floating_point()), past.start)
+        like = next(
+            (x for x in (*tensors, self.like) if x is not None and x.is_floating_point()),
+            past.start,
+        )
         coef, start = past.coef.to(like), past.start.to(like)
         if self.x0 is None:
             return Past(past.table, coef, start)
@@ -144,9 +150,10 @@ class TensorRun(Run):
         advance(w, stops, delay_name)
         self.steps, self.evaluations = w.count - w.first, w.evaluations
         self.tensors = [problem.delays, past.start, past.coef, *self.watcher.originals]
-        self.inputs = [x for x in self.tensors if x.requires_grad] if w.taped else []
-        if self.steps > KEPT_STEPS and self.repeatable or not self.inputs:
-            w.forgetful, w.graphs = 1, {}
+        self.wanted = [bool(w.taped) and x.requires_grad for x in self.tensors]
+        self.inputs = list(itertools.compress(self.tensors, self.wanted))
+        if not self.inputs:
+            w.graphs.clear()
 
     def _first_call(self, *args: Tensor) -> Tensor:
         """Learn what kind of field this is, and so whether to keep its graphs."""
@@ -158,13 +165,11 @@ class TensorRun(Run):
                 "controlled. Call eval() on it, or take fixed steps with method='rk4' and dt."
             )
         self.witness = args, value.detach().clone()
-        w.call, w.forgetful = watcher, self.repeatable and watcher.bytes > KEPT_BYTES
+        w.call = watcher
+        if not (watcher.random or watcher.stateful):  # then a call can be repeated
+            w.keeps = (KEPT_BYTES if len(w.shape) < 3 else KEPT_IMAGE_BYTES) / watcher.bytes
+            w.forgetful = w.dt > 0 and (w.end - w.start) / w.dt * w.stages > w.keeps
         return value
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether calling the field again gives the same result and has no other effect."""
-        return not (self.watcher.random or self.watcher.stateful)
 
     def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
         w = self.w
@@ -178,16 +183,17 @@ class TensorRun(Run):
         w = self.w
         rows = w.zeros((len(times), w.lanes * w.length))
         rows[:, : w.length] = w.row(cotangents).reshape(len(times), w.length)
-        w.call, w.status = self._call_again, work.OK
+        w.call, w.status, w.rounds = self._call_again, work.OK, 0
         with torch.enable_grad(), np.errstate(all="ignore"):
-            differentiate(w, times.tolist(), rows)
+            while w.status == work.OK and refine(w, sweep(w, times.tolist(), rows)):
+                integrate(w)
         w.call = self.watcher
         if w.forgetful:
             w.graphs.clear()
         check(w, delay_name)
 
     def _call_again(self, *args: Tensor) -> Tensor:
-        """Before the sweep's first new call, make sure that the field is the one that was solved."""
+        """Before the sweep's first new call, check that the field is the one that was solved."""
         first, before = self.witness
         now = self.watcher(*first)
         if len(self.watcher.originals) != len(self.tensors) - 3 or (
@@ -203,14 +209,16 @@ class TensorRun(Run):
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
         self._sweep(times, cotangents)
         w, (delays, _, coef, *_) = self.w, self.tensors
-        pieces = [w.bar[piece][:, : w.length] for piece in range(w.first if coef.requires_grad else 0)]
+        pieces = [
+            w.bar[piece][:, : w.length] for piece in range(w.first if coef.requires_grad else 0)
+        ]
         parts = [
             torch.as_tensor(w.lag_gradient[:, 0]).to(delays),
             w.state(w.costate[0, : w.length]),
             torch.as_tensor(w.xp.stack(pieces)).reshape(coef.shape) if pieces else coef,
             *w.gradient[0],
         ]
-        return [part for part, x in zip(parts, self.tensors) if id(x) in map(id, self.inputs)]
+        return list(itertools.compress(parts, self.wanted))
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         return mesh_of(self.w)

@@ -97,4 +97,6 @@ def trace(function: Callable[..., Any], inputs: Sequence[str]) -> Traced:
     rhs = [sympy.sympify(p) if isinstance(p, int | float) else p for p in parts]
     if not all(isinstance(part, sympy.Expr) for part in rhs):
         raise TypeError(f"{name} must return expressions, not {result!r:.60}. {_UNCALLED}")
-    return Traced(name, symbol(t), states, tuple(inputs), defaults, tuple(p.xreplace(plain) for p in rhs))
+    return Traced(
+        name, symbol(t), states, tuple(inputs), defaults, tuple(p.xreplace(plain) for p in rhs)
+    )

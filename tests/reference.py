@@ -8,7 +8,9 @@ import torch
 
 import nddekit as nk
 
-CASES = {case["name"]: case for case in json.loads(Path(__file__).with_name("cases.json").read_text())}
+CASES = {
+    case["name"]: case for case in json.loads(Path(__file__).with_name("cases.json").read_text())
+}
 
 
 @nk.equation
@@ -109,7 +111,7 @@ def relative_error(value, expected):
 
 
 def errors(name, kind, rows=slice(None), **options):
-    """The errors of x, and of its derivatives at the given rows: one backward pass for each entry."""
+    """The errors of x, and of its derivatives at the given rows, one backward pass each."""
     case = CASES[name]
     p, arguments = problem(name, kind)
     x = nk.solve(**arguments, **options).x
@@ -123,6 +125,8 @@ def errors(name, kind, rows=slice(None), **options):
     worst = 0.0
     for column, key in zip(jacobian.T, p, strict=True):
         expected = torch.tensor(case["dx"][key], dtype=torch.float64)
-        error = (column - expected[rows].reshape(-1)).abs().max() / expected.abs().max().clamp(min=1)
+        error = (column - expected[rows].reshape(-1)).abs().max() / expected.abs().max().clamp(
+            min=1
+        )
         worst = max(error.item(), worst)
     return relative_error(x.detach(), case["x"]), worst

@@ -11,12 +11,12 @@ every entry of the gradient. Where it is too large, the mesh is refined and the 
 import math
 from typing import Any
 
-from .forward import first_slot, integrate, reuses, take_stages
+from .forward import first_slot, reuses, take_stages
 from .past import powers, unlook, unsample
 from .tableaus import TERMS
 from .work import IMPLICIT, INTERRUPTED, LAG_SLOT, OK, UNRESOLVED, Bank, Work, shared
 
-LOOSER = 30.0  # the estimate is of the fourth-order solution's gradient; the fifth's is better
+LOOSER = 200.0  # the estimate is of the fourth-order solution's gradient; the fifth's is better
 ROUNDS = 16
 
 
@@ -62,28 +62,39 @@ def unstep(w: Work, n: int) -> bool:
 
 
 @shared
-def excess(w: Work, step: int) -> float:
-    """The gradient's error over its tolerance. A step, if given, is blamed for its share."""
+def take_stock(w: Work, n: int) -> None:
+    """Note the gradient's size and error, as they stand when the sweep has reached piece n."""
     w.measure()
-    costate = 0.0
     for g in range(w.groups):
         w.summit[g] = max(w.summit[g], w.size[g])
-        if g >= w.state_group:
-            costate = max(costate, w.summit[g])
-    worst = blame = 0.0
+        w.slipped[n * w.groups + g] = w.slip[g]
+
+
+@shared
+def excess(w: Work) -> float:
+    """The gradient's error over its tolerance.
+
+    An entry is judged by its largest value during the sweep, as it cancels to 0 at a minimum.
+    """
+    costate = worst = 0.0
+    for g in range(w.state_group, w.groups):
+        costate = max(costate, w.summit[g])
     for g in range(w.groups):
-        # An entry is judged by its largest value so far, as it cancels to 0 at a minimum.
-        floor = w.unit[g] * (w.peak if w.peak > 0 else 1.0) if g < w.state_group else 1.0
-        allowed = LOOSER * max(w.rtol, 1e-12) * (w.summit[g] + 1e-3 * floor * costate) + 1e-300
-        if not math.isfinite(w.slip[g] + w.size[g]):
-            worst = math.inf
-        worst = max(worst, w.slip[g] / allowed)
-        if g < w.state_group:
-            blame = max(blame, abs(w.slip[g] - w.slipped[g]) / allowed)
-        w.slipped[g] = w.slip[g]
-    if step >= 0:
-        w.blame[step] = blame
+        unit = w.unit[g] * (w.peak if w.peak > 0 else 1.0) if g < w.state_group else 1.0
+        w.allowed[g] = LOOSER * max(w.rtol, 1e-13) * (w.summit[g] + 1e-3 * unit * costate) + 1e-300
+        finite = math.isfinite(w.slip[g] + w.size[g])
+        worst = max(worst, w.slip[g] / w.allowed[g] if finite else math.inf)
     return worst
+
+
+@shared
+def blame(w: Work, n: int) -> float:
+    """How much step n added to the error of the parameters' gradient, over its tolerance."""
+    most = 0.0
+    for g in range(w.state_group):
+        later = w.slipped[(n + 1) * w.groups + g] if n + 1 < w.count else 0.0
+        most = max(most, abs(w.slipped[n * w.groups + g] - later) / w.allowed[g])
+    return most
 
 
 @shared
@@ -97,9 +108,9 @@ def sweep(w: Work, times: Any, cotangents: Bank) -> float:
     for n in range(w.count):
         w.forget(n)
     for g in range(w.groups):
-        w.summit[g] = w.slipped[g] = 0.0
+        w.summit[g] = 0.0
     unsample(w, times, cotangents)
-    kick, error, converged = w.kicks - 1, 0.0, True
+    kick, converged = w.kicks - 1, True
     for n in range(w.count - 1, w.first - 1, -1):
         if w.halt:
             w.status = INTERRUPTED
@@ -120,51 +131,43 @@ def sweep(w: Work, times: Any, cotangents: Bank) -> float:
         if w.tracing:
             w.put(w.trace, n, 1.0, w.costate, 0)
         if w.dt == 0:
-            error = excess(w, n)
+            take_stock(w, n)
     if w.dt:
         w.status = OK if converged else IMPLICIT
         return 0.0
+    error = excess(w)
     # The history's gradient is checked by the response to shifting all of it at once.
     w.put(w.costate, 1, 1.0, w.costate, 0)
     for n in range(w.history, w.first):
         w.add(w.costate, 0, 1.0, w.bar[n], 0)
-    error = max(error, excess(w, -1))
+    take_stock(w, w.history)
+    error = max(error, excess(w))
     w.put(w.costate, 0, 1.0, w.costate, 1)
     return error if converged else math.inf
 
 
 @shared
-def refine(w: Work, error: float, stuck: bool) -> None:
-    """Plan stops that split the steps to blame for the error, or all if none stands out."""
+def refine(w: Work, error: float) -> bool:
+    """After a sweep with this error, say whether to solve and sweep again, and plan the stops.
+
+    They split the steps that are to blame, or all steps if none stands out.
+    """
     steps, blamed = w.count - w.first, 0.0
+    if error <= 1 or w.status != OK:
+        return False
+    if w.rounds == ROUNDS or steps > w.max_steps // (8 if error < math.inf else 200):
+        w.status = UNRESOLVED
+        return False
     for n in range(w.first, w.count):
-        blamed += w.blame[n]
-    everywhere = 2.0 if stuck else 1.0
-    if not (math.isfinite(error) and blamed > error / 2):
-        everywhere = 1.2 * error**0.25
-    w.stops = 0
+        blamed += blame(w, n)
+    local = math.isfinite(error) and blamed > error / 2
+    least = 2 if w.rounds and error > w.last_error / 2 else 1
+    w.stops, w.rounds, w.last_error = 0, w.rounds + 1, error
     for n in range(w.first, w.count):
-        local = 1.2 * (w.blame[n] * steps) ** 0.25 if w.blame[n] * steps > 0.5 else 1.0
-        parts = math.ceil(min(max(everywhere, local), 8.0))
+        share = error * blame(w, n) * steps / blamed if local else error
+        parts = max(math.ceil(min((2 * share) ** 0.25, 8.0)), least)
         for part in range(w.rough[n], parts):  # breakpoints will be found again
             if w.stops < w.room:
                 w.stop[w.stops] = w.left[n] + w.width[n] * part / parts
                 w.stops += 1
-
-
-@shared
-def differentiate(w: Work, times: Any, cotangents: Bank) -> None:
-    """The gradient of Σ <cotangents[i], x(times[i])> after `integrate`, to the tolerance."""
-    before = math.inf
-    for rounds in range(ROUNDS + 1):
-        error = sweep(w, times, cotangents)
-        if error <= 1 or w.status != OK:
-            return
-        if rounds == ROUNDS or w.count - w.first > w.max_steps // (8 if error < math.inf else 200):
-            w.status = UNRESOLVED
-            return
-        refine(w, error, error > before / 2)
-        before = error
-        integrate(w)
-        if w.status != OK:
-            return
+    return True

@@ -13,10 +13,10 @@ from numba import types
 from numba.core import event
 
 from . import compiled  # noqa: F401  (registers the primitives)
-from .adjoint import differentiate
+from .adjoint import refine, sweep
 from .forward import integrate
-from .past import lay_out, sample
 from .layout import work_at
+from .past import lay_out, sample
 from .work import FULL, INTERRUPTED, JIT, OK, UNRESOLVED, shared
 
 SOLVE, DIFFERENTIATE, RESAMPLE = range(3)
@@ -68,7 +68,7 @@ def _run(
     w = work_at(address)
     while member < stop and budget > 0:
         if job != RESAMPLE:
-            w.count = w.breaks = w.sources = w.evaluations = 0
+            w.count = w.breaks = w.sources = w.evaluations = w.rounds = 0
             w.stops = min(len(stops), w.room)
             for i in range(w.stops):
                 w.stop[i] = stops[i]
@@ -84,8 +84,8 @@ def _run(
                 w.lane_peak[lane] = 0.0
             integrate(w)
         if job == DIFFERENTIATE:
-            if w.status == OK:
-                differentiate(w, times, values[:, member])
+            while w.status == OK and refine(w, sweep(w, times, values[:, member])):
+                integrate(w)
             if w.status == OK or w.status == UNRESOLVED:
                 for p in range(params.shape[1]):
                     gradients[0][0, 0, member, p] = w.gradient[0, p]

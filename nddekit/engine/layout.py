@@ -52,7 +52,7 @@ def _numba_type(hint: Any) -> Any:
 
 _HINTS = get_type_hints(Work, include_extras=True) | get_type_hints(Model, include_extras=True)
 FIELDS = {name: _numba_type(hint) for name, hint in _HINTS.items()}
-_C_TYPES = {types.int64: ctypes.c_int64, types.float64: ctypes.c_double}
+_C_TYPES: dict[Any, Any] = {types.int64: ctypes.c_int64, types.float64: ctypes.c_double}
 
 
 class Struct(ctypes.Structure):

@@ -1,5 +1,6 @@
 """The primitives of `Work` over tensors, for the engine run as ordinary Python."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
@@ -7,6 +8,7 @@ from typing import Any, get_type_hints
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from .past import lay_out
 from .settings import Settings
@@ -38,8 +40,12 @@ class TensorWork(Work):
         settings.apply(self)
         self.start, self.end = span
         self.room, self.lookups = self.max_steps, lookups
-        self.shape, self.length = start.shape, start.numel()
-        self.dtype, self.device, self.tiny = start.dtype, start.device, torch.finfo(start.dtype).tiny
+        self.shape, self.length = tuple(start.shape), start.numel()
+        self.dtype, self.device, self.tiny = (
+            start.dtype,
+            start.device,
+            torch.finfo(start.dtype).tiny,
+        )
         self.xp, self.zeros, self.array = self.library(start)
         tableau = METHODS[settings.method]
         self.stages, self.order, self.c = len(tableau.c), tableau.order, tableau.c.tolist()
@@ -66,7 +72,7 @@ class TensorWork(Work):
 
     def row(self, tensor: Tensor) -> Any:
         """A state as a row."""
-        return (tensor.detach().numpy() if self.xp is np else tensor.detach()).reshape(-1)
+        return (tensor.numpy(force=True) if self.xp is np else tensor.detach()).ravel()
 
     def state(self, row: Any) -> Tensor:
         """A row as a state, sharing its memory."""
@@ -132,7 +138,9 @@ class AdjointWork(TensorWork):
         self.causal.update(dict.fromkeys(range(len(lags)), 1))
         self.leaves: list[Tensor] = []
         self.graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
-        self.lanes = 1 if self.dt else 2
+        self.keeps = math.inf  # graphs, after which the work turns forgetful
+        self.lanes, self.one = 1 if self.dt else 2, torch.ones_like(start)
+        self.columns = [slice(q * self.length, (q + 1) * self.length) for q in range(self.lanes)]
 
     def key(self, slot: int) -> int:
         """Where a slot's graph is kept. A forgetful sweep holds one step's graphs at a time."""
@@ -147,6 +155,8 @@ class AdjointWork(TensorWork):
             for argument in z:
                 argument.requires_grad = True
         value = self.call(torch.scalar_tensor(t, dtype=torch.float64, device=self.device), *z)
+        if slot > self.keeps and not self.forgetful:
+            self.forgetful, self.graphs = 1, {}
         if self.taped and self.forgetful == self.replaying:
             self.graphs[self.key(slot)] = value, z
         out[i] = h * self.row(value)
@@ -161,7 +171,7 @@ class AdjointWork(TensorWork):
         self.state_group = len(self.leaves) + self.lookups
         self.groups = self.state_group + 1
         if not self.dt:
-            sizes = _magnitudes(self.leaves) + list(self.lags)
+            sizes = _magnitudes([p.detach() for p in self.leaves]) + list(self.lags)
             self.unit = [1 / max(size, 1.0) for size in sizes]
 
     def unfield(self, slot: int, h: float, i: int) -> None:
@@ -169,16 +179,20 @@ class AdjointWork(TensorWork):
         self.zbar[:] = 0.0
         if not value.requires_grad:
             return
-        cotangents, inputs = h * self.kbar[i], (*z, *self.leaves)
-        for lane, totals in enumerate(self.gradient):
-            columns = slice(lane * self.length, (lane + 1) * self.length)
-            parts = _pull(value, self.state(cotangents[columns]), inputs)
-            for r in range(len(z)):
-                if parts[r] is not None:
-                    self.zbar[r, columns] = self.row(parts[r])
-            for total, part in zip(totals, parts[len(z) :], strict=True):
-                if part is not None:
-                    total.add_(part)
+        cotangents, inputs, m = h * self.kbar[i], (*z, *self.leaves), len(z)
+        scalar = self.length == 1  # then one pull gives the whole Jacobian, which serves both lanes
+        if scalar:
+            parts = _pull(value, self.one, inputs)
+            self.zbar += (
+                self.array([[0.0 if p is None else p.item()] for p in parts[:m]]) * cotangents
+            )
+        for lane, columns in enumerate(self.columns):
+            if not scalar:
+                parts = _pull(value, self.state(cotangents[columns]), inputs)
+                for r in range(m):
+                    if parts[r] is not None:
+                        self.zbar[r, columns] = self.row(parts[r])
+            _accumulate(self.gradient[lane], parts[m:], float(cotangents[lane]) if scalar else 1)
 
     def undrift(self, slot: int, j: int, rows: Bank, i: int, bank: Bank, r: int) -> None:
         self.lag_gradient[j] -= rows[i].reshape(self.lanes, -1) @ bank[r]
@@ -195,12 +209,21 @@ class AdjointWork(TensorWork):
         )
 
 
-def _magnitudes(tensors: Sequence[Tensor]) -> list[float]:
-    return [x.detach().abs().max().item() if x.numel() else 0.0 for x in tensors]
+def _magnitudes(tensors: list[Tensor]) -> list[float]:
+    return [size.item() for size in torch._foreach_norm(tensors, math.inf)] if tensors else []
 
 
-def _pull(value: Tensor, cotangent: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch.autograd.grad(value, inputs, cotangent, retain_graph=True, allow_unused=True)
+def _pull(value: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...]) -> Sequence[Tensor]:
+    """`torch.autograd.grad`, keeping the graph, without argument checks that double its time."""
+    return _engine_run_backward((value,), (cotangent,), True, False, inputs, True, False)
+
+
+def _accumulate(totals: list[Tensor], parts: Sequence[Tensor], factor: float) -> None:
+    used = [i for i, part in enumerate(parts) if part is not None]
+    if len(used) < len(parts):
+        totals, parts = [totals[i] for i in used], [parts[i] for i in used]
+    if used:
+        torch._foreach_add_(totals, tuple(parts), alpha=factor)
 
 
 class BackpropWork(TensorWork):

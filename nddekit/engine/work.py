@@ -147,8 +147,11 @@ class Work:
     slip: Floats
     unit: Floats
     summit: Floats
-    slipped: Floats
-    blame: Floats
+    allowed: Floats
+    slipped: Floats  # by piece and group
+
+    rounds: int  # of refinement so far
+    last_error: float
 
     # The outcome
     status: int

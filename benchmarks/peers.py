@@ -1,0 +1,71 @@
+"""The other solvers, each set up to be as quick as its documentation allows."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jitcdde
+import numpy as np
+import symengine
+import torch
+import torchdde
+
+
+class Jitcdde:
+    """A compiled jitcdde model that is reset for each solve.
+
+    `rhs(y, t, *parameters)` gives the right-hand side in jitcdde's symbols.
+    """
+
+    def __init__(self, rhs: Callable[..., Any], parameters: int, max_delay: float) -> None:
+        symbols = symengine.symbols(f"p0:{parameters + 1}")[:parameters]
+        self.dde = jitcdde.jitcdde(
+            [rhs(jitcdde.y, jitcdde.t, *symbols)],
+            control_pars=symbols,
+            max_delay=max_delay,
+            verbose=False,
+        )
+        self.dde.compile_C(simplify=False)
+        self.tolerance = 1e-6
+
+    def __call__(self, values: Sequence[float], history: float, times: np.ndarray) -> np.ndarray:
+        dde = self.dde
+        dde.purge_past()
+        dde.constant_past([history], times[0])
+        dde.set_parameters(*values)
+        dde.set_integration_parameters(rtol=self.tolerance, atol=1e-3 * self.tolerance)
+        dde.adjust_diff(1e-8)
+        return np.array([dde.integrate(time)[0] for time in times])
+
+    def match(self, error: Callable[[], float], ours: float) -> float:
+        """Take the tightest tolerance, by half decades, that is less accurate than ours."""
+        found = 1e-3, np.nan
+        for self.tolerance in 10 ** -np.arange(3, 12, 0.5):
+            if (theirs := error()) <= ours:
+                break
+            found = self.tolerance, theirs
+        self.tolerance = found[0]
+        return found[1]
+
+
+def torchdde_rk4(
+    field: Callable[..., torch.Tensor], history: torch.Tensor, t: torch.Tensor, delays: torch.Tensor
+) -> torch.Tensor:
+    """RK4 with one step between outputs, differentiable by backprop, as (time, batch, state)."""
+    x = torchdde.integrate(
+        lambda time, x, _, *, history: field(time, x, *history),
+        torchdde.RK4(),
+        t[0],
+        t[-1],
+        t,
+        lambda _: history,
+        None,
+        dt0=t[1] - t[0],
+        delays=delays,
+        discretize_then_optimize=True,
+    )
+    return x.transpose(0, 1)
+
+
+warnings.filterwarnings("ignore", module="jitcdde")  # it warns of each output inside a step
+warnings.filterwarnings("ignore", message="The target time is smaller|b_err_list is only")

@@ -1,0 +1,140 @@
+"""Models written in PyTorch: shapes, dtypes, and fields that do awkward things."""
+
+import math
+
+import pytest
+import torch
+from pytest import approx
+from reference import leaf
+from torch import nn
+
+import nddekit as nk
+from nddekit import tensor_run
+
+RK4 = {"method": "rk4", "dt": 0.1}
+
+
+class Net(nn.Module):
+    def __init__(self, *middle):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 2))
+
+    def forward(self, t, x, y):
+        return self.net(torch.cat([x, y], -1))
+
+
+def gradients(model, history, **options):
+    torch.manual_seed(1)
+    loss = nk.solve(model, history, [0, 0.45, 1], **options).x.square().sum()
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3, 4), (5000,)])
+def test_any_shape_and_dtype(shape, dtype, gradient):
+    def field(t, x, y):
+        assert (t.dtype, x.shape, y.dtype) == (torch.float64, shape, dtype)
+        return -y
+
+    history, model = torch.ones(shape, dtype=dtype, requires_grad=True), nk.DDE(field, 1.0)
+    x = nk.solve(model, history, [0, 1.5], gradient=gradient).x
+    assert (x.shape, x.dtype) == ((2, *shape), dtype)
+    x[-1].sum().backward()
+    assert torch.allclose(history.grad, torch.tensor(-0.375, dtype=dtype), atol=1e-5)
+    assert model.delays.grad.item() == approx(-0.5 * history.numel(), rel=1e-4)
+
+
+def test_numbers_follow_the_dtype_of_the_network():
+    assert nk.solve(nk.DDE(Net(), 0.3), [1.0, 2.0], [0, 1]).x.dtype == torch.float32
+
+
+def test_one_member_cannot_hide_behind_the_others():
+    rate = torch.zeros(10_000, dtype=torch.float64)
+    rate[0] = 20
+    history = torch.where(rate > 0, 1e-3, 1.0).double()
+    x = nk.solve(nk.DDE(lambda t, x: rate * torch.cos(rate * t) * x), history, [0, 2]).x
+    assert x[-1, 0].item() == approx(1e-3 * math.exp(math.sin(40)), rel=1e-5)
+
+
+@pytest.mark.parametrize("tau", [0.33, 0.03])
+@pytest.mark.parametrize("options", [RK4, {"method": "euler", "dt": 0.1}, {"rtol": 1e-9}])
+@pytest.mark.parametrize("kept", [1e9, 5e5, 0])
+def test_the_adjoint_equals_backprop(options, tau, kept, monkeypatch):
+    monkeypatch.setattr(tensor_run, "KEPT_BYTES", kept)
+    model, history = nk.DDE(Net().double(), tau), torch.randn(3, 2, dtype=torch.float64)
+    expected = gradients(model, history, gradient="backprop", **options)
+    assert gradients(model, history, **options) == approx(
+        expected, abs=1e-9 if "dt" in options else 1e-6
+    )
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(8)])
+def test_random_and_stateful_fields(layer, monkeypatch):
+    monkeypatch.setattr(tensor_run, "KEPT_BYTES", 0)
+    model, history = nk.DDE(Net(layer).double(), 0.3), torch.randn(5, 2, dtype=torch.float64)
+    expected = gradients(model, history, gradient="backprop", **RK4)
+    assert gradients(model, history, **RK4) == approx(expected, abs=1e-9)
+
+
+def test_dropout_needs_fixed_steps():
+    with pytest.raises(ValueError, match="dropout"):
+        nk.solve(nk.DDE(Net(nn.Dropout()), 0.3), torch.ones(2), [0, 1])
+
+
+def test_a_field_that_changes_before_backward(monkeypatch):
+    monkeypatch.setattr(tensor_run, "KEPT_BYTES", 0)
+    a, scale = leaf(1.0), 1.0
+    x = nk.solve(nk.DDE(lambda t, x: -scale * a * x), 1.0, [0, 1], **RK4).x
+    scale = 2.0
+    with pytest.raises(RuntimeError, match="changed since the solve"):
+        x.sum().backward()
+
+
+def test_a_tensor_that_is_first_used_late():
+    early, u = leaf(1.0), leaf(0.0)
+    late = u.exp()
+    model = nk.DDE(lambda t, x: early if t < 0.97 else late)
+    x = nk.solve(model, 0.0, [0, 3], method="euler", dt=0.25).x[-1]
+    assert [g.item() for g in torch.autograd.grad(x, [early, late, u])] == approx([1, 2, 2])
+
+
+def test_a_tensor_and_its_ancestor_are_not_counted_twice():
+    u = leaf(0.0)
+    u.register_hook(lambda g: 10 * g)
+    tau = u.exp()
+    nk.solve(nk.DDE(lambda t, x, y: -tau * (1 + u) * y, tau), 1.0, [0, 1.5]).x[-1].backward()
+    assert u.grad.item() == approx(10 * (-1.25 - 1.25 - 0.5))
+
+
+def test_a_field_with_its_own_autograd_function():
+    class Negate(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: -x)
+        backward = staticmethod(lambda ctx, g: -g)
+
+    u = leaf(0.0)
+    a = u.exp()
+    nk.solve(nk.DDE(lambda t, x, y: Negate.apply(a) * y, 1.0), 1.0, [0, 1.5]).x[-1].backward()
+    assert u.grad.item() == approx(-1.25)
+
+
+def test_delays_given_one_by_one_stay_live():
+    tau = nn.Parameter(leaf(2.0))
+    model = nk.DDE(lambda t, x, y, z: -y, [tau, 0.5])
+    assert len(list(model.parameters())) == 2
+    with torch.no_grad():
+        tau.fill_(1.0)
+    nk.solve(model, 1.0, [0, 1.5]).x[-1].backward()
+    assert tau.grad.item() == approx(-0.5)
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        (lambda t, x: x, "must take 3 arguments"),
+        (lambda t, x, y: x.sum(), r"shape \(\) for a state of shape \(2,\)"),
+        (lambda t, x, y: 1.0, "must return a tensor"),
+    ],
+)
+def test_bad_fields(field, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nk.solve(nk.DDE(field, 1.0), [1.0, 2.0], [0, 1])

@@ -1,0 +1,93 @@
+"""Every kind of history, and the gradients that reach it."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from reference import leaf, linear
+from scipy.interpolate import CubicSpline
+
+import nddekit as nk
+
+
+@pytest.mark.parametrize("samples", [2, 3, 4, 9])
+def test_a_cubic_series_is_the_not_a_knot_spline(samples):
+    rng = np.random.default_rng(samples)
+    times, values = np.cumsum(rng.uniform(0.2, 1, samples)), rng.normal(size=(samples, 2))
+    s = np.linspace(times[0], times[-1], 50)
+    assert nk.Series(times, values, "cubic")(s).numpy() == approx(CubicSpline(times, values)(s))
+    assert torch.autograd.gradcheck(lambda y: nk.Series(times, y, "cubic")(s), leaf(values))
+
+
+def test_a_series_holds_its_first_value_and_ends():
+    series = nk.Series([0, 1, 2], [5, 7, 9], "previous")
+    assert series([-3, 0, 0.99, 1, 2]).tolist() == [5, 5, 5, 7, 9]
+    with pytest.raises(ValueError, match="ends at t = 2"):
+        series(2.1)
+    with pytest.raises(ValueError, match="ends at t = 2"):
+        nk.solve(linear(), series, [3, 4])
+
+
+def test_a_series_as_history(basic, gradient):
+    # x(1) = φ(0) - ∫ φ over [-1, 0], which for straight lines is the trapezoidal rule.
+    values = leaf([3.0, 1.0, 2.0, 2.0, 8.0])
+    history = nk.Series([-2, -1, -0.4, 0, 1], values)
+    x = nk.solve(basic(), history, [0, 1], gradient=gradient).x[-1].sum()
+    x.backward()
+    assert x.item() == approx(0.3)
+    assert values.grad.tolist() == approx([0, -0.3, -0.5, 0.8, 0], abs=1e-12)
+
+
+def test_a_history_whose_derivative_is_rougher_than_itself(basic):
+    b = leaf(0.0)
+    nk.solve(basic(), lambda s: 1 + b * torch.sin(60 * s), [0, 2]).x[-1].sum().backward()
+    assert b.grad.item() == approx(1 / 60 - math.sin(60) / 3600, abs=1e-6)
+
+
+def test_a_history_with_a_corner(basic):
+    tau = leaf(1.0)
+    x = nk.solve(basic(tau=tau), lambda s: (s + 0.3).abs(), [0, 0.9]).x[-1].sum()
+    x.backward()
+    assert x.item() == approx(0.3 - 0.245 - 0.02, abs=1e-5)
+    assert tau.grad.item() == approx(-0.5, abs=1e-4)
+
+
+def test_a_float32_network_as_history(basic):
+    net = torch.nn.Linear(1, 1)
+    x = nk.solve(basic(), lambda s: net(s.float()[:, None]).double(), [0, 1]).x[-1].sum()
+    x.backward()
+    assert [x.item(), net.weight.grad.item()] == approx([net.weight.item() / 2, 0.5], abs=1e-5)
+
+
+@pytest.mark.parametrize("split", [0.0, 0.4, 1.3, 2.5])
+def test_continuing_an_earlier_solution(basic, split):
+    leaves = a, tau, c = leaf(1.2), leaf(0.9), leaf(0.5)
+    whole = nk.solve(basic(a, tau), c, [0, 4], x0=1.0).x[-1].sum()
+    first = nk.solve(basic(a, tau), c, [0, 2.5], x0=1.0)
+    rest = nk.solve(basic(a, tau), first, [split, 4]).x[-1].sum()
+    assert rest.item() == approx(whole.item(), abs=1e-6)
+    expected = torch.stack(torch.autograd.grad(whole, leaves))
+    assert torch.stack(torch.autograd.grad(rest, leaves)).tolist() == approx(expected, abs=1e-4)
+
+
+def test_continuing_a_batch():
+    model = nk.systems.logistic(tau=[0.7, 1.3])
+    rest = nk.solve(model, nk.solve(model, 2.0, [0, 3]), [3, 6]).x[-1]
+    assert torch.allclose(rest, nk.solve(model, 2.0, [0, 6]).x[-1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("history", "message"),
+    [
+        (lambda s: torch.ones(3), "map n times"),
+        (lambda s: torch.rand(len(s)), "too rough"),
+        (lambda s: (-0.5 - s).sqrt(), "NaN"),
+        (math.nan, "NaN"),
+        ("one", "real numbers"),
+    ],
+)
+def test_bad_histories(basic, history, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        nk.solve(basic(), history, [0, 1])
