@@ -1,0 +1,36 @@
+PYTHON ?= python3
+RUN := .venv/bin/python
+ENGINE_TESTS := tests/test_reference.py tests/test_known_faults.py tests/test_equations.py \
+	tests/test_histories.py tests/test_properties.py
+
+.PHONY: lab test setup notebooks figures benchmarks
+
+lab: setup
+	$(RUN) -m jupyterlab notebooks/00_start_here.ipynb --ServerApp.root_dir=. $(ARGS)
+
+test: setup
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -m pytest -q
+	NUMBA_BOUNDSCHECK=1 $(RUN) -m pytest -q $(ENGINE_TESTS) -k "not pytorch_field and not dde"
+	$(RUN) -m pytest -q --nbval --nbval-current-env --nbval-cell-timeout 300 notebooks
+
+# Builds the environment, then compiles the solver unless its cache is warm.
+setup: .venv/installed
+	@$(RUN) -c "import nddekit as nk; nk.solve(nk.systems.logistic(), 2.0, [0, 1])"
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(RUN) -m pip install --quiet -r requirements.txt
+	touch $@
+
+notebooks: setup
+	$(RUN) -m tools.run_notebooks
+
+figures: setup
+	$(RUN) -m figures.make
+
+benchmarks: setup
+	$(RUN) -m pip install --quiet -r requirements.txt -e ".[peers]"
+	set -e; for name in solver network scaling widgets fit stability; do $(RUN) -m benchmarks.$$name; done
