@@ -13,6 +13,7 @@ from .solver import solve
 # Imported on first use, so that a solve pays for neither SciPy, pandas nor the plotting libraries.
 _LAZY = {
     "adjoint": "theorem",
+    "adjoint_equation": "formulas",
     "check_gradient": "gradcheck",
     "dashboard": "widgets",
     "datasets": "datasets",
