@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import TwoSlopeNorm
+from matplotlib.colors import ListedColormap, TwoSlopeNorm
 
 from nddekit.plots.style import COLOURS, axes, symbol, text
 
@@ -35,11 +36,15 @@ def chart(result: "Chart", ax: Axes | None = None) -> Axes:
         return ax
     known = rate[np.isfinite(rate)]
     low, high = known.min(initial=0), known.max(initial=0)
-    norm = TwoSlopeNorm(0, low or -high or -1, high or -low or 1)
-    mesh = ax.pcolormesh(*values, rate.T, cmap="RdBu_r", norm=norm, rasterized=True)
+    ends = np.array([low or -high or -1, high or -low or 1])
+    # No white in the middle, so that barely stable and barely unstable look different.
+    colours = ListedColormap(colormaps["RdBu_r"](np.r_[0.05:0.4:128j, 0.6:0.95:128j]))
+    norm = TwoSlopeNorm(0, *ends)
+    mesh = ax.pcolormesh(*values, rate.T, cmap=colours, norm=norm, rasterized=True)
     if low < 0 < high and min(rate.shape) > 1:
         ax.contour(*values, rate.T, [0], colors=COLOURS["data"], linewidths=1.2)
-    ax.figure.colorbar(mesh, ax=ax, label="growth rate (blue: stable)")
+    ticks = [0, *ends, *ends / 2]
+    ax.figure.colorbar(mesh, ax=ax, ticks=ticks, format="%.2g", label="growth rate (blue: stable)")
     ax.set(xlabel=labels[0], ylabel=labels[1])
     ax.grid(False)
     return ax
@@ -48,7 +53,7 @@ def chart(result: "Chart", ax: Axes | None = None) -> Axes:
 def bifurcation(result: "Diagram", ax: Axes | None = None) -> Axes:
     """The peaks and troughs from `nk.stability.bifurcation`."""
     ax = axes(ax)
-    ax.plot(result.values, result.extrema, ".", c=COLOURS["truth"], ms=1.5, mew=0, rasterized=True)
+    ax.plot(result.values, result.extrema, ".", c=COLOURS["truth"], ms=2, mew=0, rasterized=True)
     ax.set_xlabel(text(symbol(result.name)))
     ax.set_ylabel(f"peaks and troughs of {text(symbol(result.state))}")
     return ax
