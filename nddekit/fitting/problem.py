@@ -202,7 +202,7 @@ class Shot:
         if self.effort:  # a trial that is stiff or blows up is given up early
             corners = sum(len(getattr(u, "times", ())) for u in record.inputs.values())
             usual = 100 + 20 * (t[-1] - t[0]) / problem.pace + 3 * corners
-            options = {"rtol": problem.rtol, "max_steps": int(usual * self.effort**2)}
+            options = {"rtol": problem.rtol / self.effort, "max_steps": int(usual * self.effort**2)}
             options["tangent_rtol"] = np.inf
         return Simulator(problem.equation, t, inputs=record.inputs, **options)
 
@@ -289,14 +289,15 @@ class View:
         self.problem, self.shots = problem, shots
         self.ends = np.cumsum([len(shot.row) for shot in shots])
 
+    @np.errstate(all="ignore")  # trials may blow up
     def raw(self, z: np.ndarray, tangents: bool = True, shift: Any = None) -> np.ndarray:
         """(B, lanes, m) before any robust loss. `shift` (B, m) is added to the weighted data."""
         shifts = [0.0] * len(self.shots) if shift is None else np.split(shift, self.ends[:-1], 1)
-        with np.errstate(all="ignore"):
-            parts = [shot(z, tangents, s) for shot, s in zip(self.shots, shifts, strict=True)]
+        parts = [shot(z, tangents, s) for shot, s in zip(self.shots, shifts, strict=True)]
         lanes = 1 + z.shape[1] * tangents
         return np.concatenate([part[:, :lanes] for part in parts], axis=2)
 
+    @np.errstate(all="ignore")
     def __call__(
         self, z: np.ndarray, tangents: bool = True, shift: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:

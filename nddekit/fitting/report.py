@@ -41,14 +41,18 @@ def notes(result: "Result") -> list[str]:
             f"The residuals are correlated over about {float(f'{noise.memory:.2g}'):g}"
             f"{unit or ' time units'}. The errors allow for that, but not for a wrong model."
         )
-        opening = problem.view().gather(lambda s: s.record.t[s.row] < s.record.t0 + 2 * problem.pace)
+        opening = problem.view().gather(
+            lambda s: s.record.t[s.row] < s.record.t0 + 2 * problem.pace
+        )
         guessed = any(getattr(history, "guessed", False) for history in problem.histories)
         if guessed and result.misfit[opening].var() > 3 * result.misfit.var():
-            said.append('The start fits badly. If the system was already moving, try history="data".')
+            said.append(
+                'The start fits badly. If the system was already moving, try history="data".'
+            )
     if problem.segment is not None:
         said.append(
             f"The record was fitted in {len(problem.stretches)} segments that restart from the "
-            "data (multiple shooting), as chaos demands. Predictions restart with them."
+            "data (multiple shooting). Predictions restart with them."
         )
     if box.ours.any():
         chosen = ", ".join(np.array(result.free)[box.ours.any(axis=0)])

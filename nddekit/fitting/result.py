@@ -47,6 +47,7 @@ class Result:
         errors = np.where(self.noise.blind, np.inf, np.sqrt(np.diag(self.noise.covariance)))
         self.stderr = dict.fromkeys(self.params, 0.0)
         self._errors = errors
+        self._ends: dict[tuple[int, float], np.ndarray] = {}
         self.stderr.update(zip(self.free, errors.tolist(), strict=True))
         for q in box.delays:  # on a plateau, the curvature at the estimate means nothing
             low, high = self.interval(self.free[q])
@@ -79,16 +80,38 @@ class Result:
         return float(rise + 1e-9 * len(self.misfit))
 
     def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
-        """The confidence interval. It stays within the bounds, and spans any equally good fit."""
+        """The values that the data do not reject, within the bounds. It spans any rival fit."""
         check_names("name", [name], self.params)
         if name not in self.free:
             return self.params[name], self.params[name]
         q = self._position(name)
-        half = self.noise.quantile(level)[q] * self._errors[q]
         good = self.pool.z[self.pool.loss < self.pool.loss[0] + self.allowance(name, level), q]
-        low, high = self.bounds[name]
-        low, high = max(low, self.params[name] - half), min(high, self.params[name] + half)
+        if (q, level) not in self._ends:
+            self._ends[q, level] = self._walk(q, level)
+        low, high = self._ends[q, level]
         return float(good.min(initial=low)), float(good.max(initial=high))
+
+    def _walk(self, q: int, level: float) -> np.ndarray:
+        """Where the profile of parameter q crosses its allowance, on each side of the estimate."""
+        box, best, errors = self.box, self.pool.z[0], self._errors
+        reach = first = self.noise.quantile(level)[q] * errors[q] * np.array([-1, 1])
+        if errors[q] < np.inf and np.any(errors > 0.01 * np.hypot(best, box.unit)):  # not linear
+            view, allowed = self.problem.view(), self.allowance(self.free[q], level)
+            z, valley = np.array([best, best]), self.noise.covariance[q] / errors[q] ** 2
+            for _ in range(5):
+                z[:, q] = np.clip(best[q] + reach, box.low[q], box.high[q])
+                along = np.clip(best + (z[:, q, None] - best[q]) * valley, box.low, box.high)
+                found = descend(view, box, np.vstack([z, along]), 20, 1e-3 / view.ends[-1], q)
+                winners = found.loss.reshape(2, 2).argmin(axis=0) * 2 + [0, 1]
+                z, rise = found.z[winners], found.loss[winners] - self.pool.loss[0]
+                stretch = np.sqrt(allowed / np.maximum(rise, allowed / 9))
+                reach = first * np.maximum((z[:, q] - best[q]) * stretch / first, 0.3)
+                if np.all(
+                    (abs(stretch - 1) < 0.03)
+                    | (stretch > 1) & np.isin(z[:, q], self.bounds[self.free[q]])
+                ):
+                    break
+        return np.clip(best[q] + reach, box.low[q], box.high[q])
 
     @cached_property
     def rivals(self) -> list[dict[str, float]]:
@@ -191,18 +214,19 @@ class Result:
     ) -> tuple[np.ndarray, np.ndarray]:
         """(low, high) around `predict`, to first order; with `noise`, around new measurements."""
         t, x, variance = self._trace(t, experiment, observed or noise)
-        reach = self.noise.quantile(level).max()
-        if not noise:
-            return x - reach * np.sqrt(variance), x + reach * np.sqrt(variance)
-        transform, slope, inverse = SCALES[self.problem.scale]
-        view, variance = self.problem.view(), variance * slope(x) ** 2
+        view, reach = self.problem.view(), self.noise.quantile(level).max()
         sd = self.noise.sd / view.gather(lambda shot: shot.weight)
         when = view.gather(lambda shot: shot.record.t[shot.row])
-        for k in range(x.shape[1]):
-            mine = view.series == experiment % len(self.problem.records) * x.shape[1] + k
-            variance[:, k] += np.interp(t, when[mine], sd[mine]) ** 2 if mine.any() else np.nan
-        half = reach * np.sqrt(variance)
-        return inverse(transform(x) - half), inverse(transform(x) + half)
+        ends = np.empty((2, *x.shape))
+        for k in range(x.shape[1]):  # what was measured gets its band on the fitted scale
+            measured = observed or noise or k in self.problem.observer.direct
+            transform, slope, inverse = SCALES[self.problem.scale if measured else "linear"]
+            square = variance[:, k] * slope(x[:, k]) ** 2
+            if noise:
+                mine = view.series == experiment % len(self.problem.records) * x.shape[1] + k
+                square += np.interp(t, when[mine], sd[mine]) ** 2 if mine.any() else np.nan
+            ends[:, :, k] = inverse(transform(x[:, k]) + [[-reach], [reach]] * np.sqrt(square))
+        return ends[0], ends[1]
 
     def profile(self, name: str | None = None, points: int = 60) -> pd.DataFrame:
         """The best fit at each value of one parameter, by default the delay, across its bounds.
@@ -212,7 +236,9 @@ class Result:
         """
         q, box = self._position(name), self.box
         name = self.free[q]
-        near = self.params[name] + min(self._errors[q], np.ptp(self.bounds[name])) * np.linspace(-5, 5, 21)
+        near = self.params[name] + min(self._errors[q], np.ptp(self.bounds[name])) * np.linspace(
+            -5, 5, 21
+        )
         grid = [np.linspace(*self.bounds[name], points), near, self.pool.z[:, q]]
         values = np.unique(np.clip(np.concatenate(grid), *self.bounds[name]))
         rng = np.random.default_rng(self.seed)

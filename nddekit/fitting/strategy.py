@@ -77,12 +77,9 @@ def minima(
             if cut is not None:
                 return minima(cut, box, z, rng)
             starts = np.concatenate([z, starts])
-        stalled = pool.loss[0] > 0.99 * before
-        if (
-            left < 1e-7
-            or (white and left < 0.3)
-            or (stalled and effort >= (4 if left < 0.1 else 8))
-        ):
+        # Strong noise can hide a misfit, and so calls for a second look even if it is white.
+        enough = (1 if left < 0.03 else 2) if white and left < 0.3 else (4 if left < 0.1 else 8)
+        if left < 1e-7 or (effort >= enough and (enough == 1 or pool.loss[0] > 0.99 * before)):
             break
     return problem, pool
 

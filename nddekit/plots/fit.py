@@ -44,7 +44,7 @@ def curves(result: "Result", ax: Axes | None = None, column: int | None = None) 
         ax.plot(
             record.t, record.y[:, k], **role("data", **style | {"label": None if style else "data"})
         )
-        ax.plot(t, (low + high)[:, k] / 2, **line)
+        ax.plot(t, result.predict(t, e, observed=True)[:, k], **line)
         ax.fill_between(t, low[:, k], high[:, k], color=line["color"], alpha=0.3, linewidth=0)
     shown = dict.fromkeys(result.problem.observer.labels[k] for _, k, _ in series)
     ax.set(xlabel=_timed("t", result), ylabel=text(", ".join(shown)))
