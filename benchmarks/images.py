@@ -249,8 +249,10 @@ def main(argv: list[str] | None = None) -> None:
     todo = [(row, seed) for seed in s.seeds for row in s.rows if (row, seed) not in finished]
     if "LOCAL_RANK" in os.environ:
         if s.device == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if s.device == "cuda" else "gloo")
+            torch.cuda.set_device(card := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+            dist.init_process_group("nccl", device_id=card)
+        else:
+            dist.init_process_group("gloo")
         if place()[0] > 0:
             dist.barrier()  # until the first process has downloaded the data
     if todo:

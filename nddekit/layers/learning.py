@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from scipy.stats import qmc
 from torch import Tensor
 
+from nddekit.errors import SolveError
 from nddekit.layers.curve import interpolate
 from nddekit.layers.fields import MLP
 from nddekit.layers.flows import NeuralDDE, delay_bounds
@@ -19,7 +21,6 @@ from nddekit.progress import progress
 from nddekit.series import Series
 
 # Times here are in units of the series' own time scale, the size of x over the size of x'.
-STEPPING = {"method": "rk4", "dt": 0.3, "breakpoints": False}
 LENGTH = 8.0  # of a window
 APART = 0.4  # delays closer than this count as one answer
 MOST_DELAYS = 4
@@ -129,8 +130,11 @@ class _Search:
     @torch.no_grad()
     def error(self, layer: NeuralDDE) -> float:
         """The RMS error of a layer's forecasts, which is kept to compare others with."""
-        self.scores.append((float(self.windows.loss(layer).sqrt()), layer.delays))
-        return self.scores[-1][0]
+        rms = np.inf
+        with suppress(SolveError):
+            rms = float(self.windows.loss(layer).sqrt())
+        self.scores.append((rms, layer.delays))
+        return rms
 
     @torch.no_grad()
     def regress(self, delays: Tensor) -> float:
@@ -159,20 +163,25 @@ class _Search:
         left = tried[unexplained.argsort()]
         while len(left) and len(self.scores) < 16 * len(self.box):
             self.regress(left[0])
-            self.error(NeuralDDE(self.features, left[0], **STEPPING))
+            self.error(_layer(self.features, left[0]))
             left = left[_distance(left, left[0]) > APART]
         return [delays for _, delays in sorted(self.scores, key=itemgetter(0))[: 2 + len(self.box)]]
 
     def network(self, start: Tensor, hidden: Sequence[int]) -> NeuralDDE:
-        """A network and its delays, fitted to the slopes, which needs no solver."""
+        """A network and its delays, fitted to the slopes, which needs no solver.
+
+        The delays stay near their start, or they would slide down to the short ones.
+        """
         field = MLP(self.states, len(start), hidden).double()
-        layer = NeuralDDE(field, start, learn_delays=self.box, **STEPPING)
+        near = (start[:, None] + APART / 2 * torch.tensor([-1, 1])).clamp(*self.box.T[..., None])
+        layer = _layer(field, start, near)
 
         def loss() -> Tensor:
             return (field(self.s, self.x, *self.delayed(layer.delays)) - self.slope).square().mean()
 
         _minimise(loss, field, layer.parameters(), 300)
-        return layer
+        margin = 1e-3 * self.box.diff() * torch.tensor([1, -1])
+        return _layer(field, layer.delays.detach().clamp(*(self.box + margin).T), self.box)
 
     def refine(self, layer: NeuralDDE) -> NeuralDDE:
         """Train on the windows, and correct the curve that they start from."""
@@ -207,6 +216,11 @@ class _Search:
         return notes
 
 
+def _layer(field: MLP, delays: Tensor, bounds: Tensor | bool = False) -> NeuralDDE:
+    dt = float((0.8 * delays.min()).clamp(0.08, 0.3))  # a step beyond a delay must be iterated
+    return NeuralDDE(field, delays, learn_delays=bounds, method="rk4", dt=dt, breakpoints=False)
+
+
 def _distance(delays: Tensor, other: Tensor) -> Tensor:
     return (delays.sort().values - other.sort().values).abs().amax(-1)
 
@@ -220,8 +234,10 @@ def _minimise(loss: Callable[[], Tensor], field: Any, free: Iterable[Tensor], st
     def closure() -> Tensor:
         optimizer.zero_grad()
         weights = torch.nn.utils.parameters_to_vector(field.parameters())
-        value = loss().log() + (1e-3 * weights.square().sum()).log1p()
-        value.backward()
+        value = weights.new_tensor(100.0)  # a wall, from which the line search backs away
+        with suppress(SolveError):
+            value = loss().log() + (1e-3 * weights.square().sum()).log1p()
+            value.backward()
         bar.update()
         return value.detach()
 
