@@ -3,47 +3,33 @@
 import contextlib
 import math
 import tempfile
-import warnings
 
 import jitcdde
 import numpy as np
-import symengine
 
 import nddekit as nk
+from benchmarks.peers import Jitcdde
 from benchmarks.timing import duration, once, race, table
 
 MODEL, HISTORY = nk.systems.mackey_glass(beta=0.2, gamma=0.1, n=10.0), 1.2
 DELAYS = np.linspace(2, 30, 500)
 TRANSIENT, SPAN, SAMPLES = 3000, 1500, 2003  # nddekit's defaults for these delays
-TAU = symengine.Symbol("tau")
 
 
-def peer(kind, tau, longest, **options):
-    """Compiled before any clock starts."""
-    delayed = jitcdde.y(0, jitcdde.t - tau)
-    f = [0.2 * delayed / (1 + delayed**10) - 0.1 * jitcdde.y(0)]
-    solver = kind(f, max_delay=longest, verbose=False, **options)
-    with contextlib.chdir(tempfile.gettempdir()):  # setuptools would read this project's files
-        solver.compile_C(simplify=False)
-    return solver
+def rhs(y, t, tau):
+    delayed = y(0, t - tau)
+    return 0.2 * delayed / (1 + delayed**10) - 0.1 * y(0)
 
 
 def peer_diagram(solver, delays):
     """Peaks and troughs for each delay, at the same tolerance and from the same samples."""
-    times, found = np.linspace(TRANSIENT, TRANSIENT + SPAN, SAMPLES).tolist(), []
-    for tau in delays:
-        solver.purge_past()
-        solver.constant_past([HISTORY])
-        solver.set_parameters(tau)
-        solver.set_integration_parameters(rtol=1e-6, atol=1e-12)
-        solver.adjust_diff()
-        x = np.concatenate([solver.integrate(t) for t in times])
-        found.append(x[1:-1][np.diff(np.sign(np.diff(x))) != 0])
-    return found
+    times = [0.0, *np.linspace(TRANSIENT, TRANSIENT + SPAN, SAMPLES).tolist()]
+    solutions = (solver([tau], HISTORY, times)[1:] for tau in delays)
+    return [x[1:-1][np.diff(np.sign(np.diff(x))) != 0] for x in solutions]
 
 
 def diagram_row():
-    solver = peer(jitcdde.jitcdde, TAU, DELAYS.max(), control_pars=[TAU])
+    solver = Jitcdde(rhs, 1, DELAYS.max())  # compiled before any clock starts
 
     def ours():
         over = {"tau": DELAYS}
@@ -61,9 +47,11 @@ def diagram_row():
 
 
 def lyapunov_row(tau):
-    solver = peer(jitcdde.jitcdde_lyap, tau, tau, n_lyap=1)
+    f = [rhs(jitcdde.y, jitcdde.t, tau)]
+    solver = jitcdde.jitcdde_lyap(f, n_lyap=1, max_delay=tau, verbose=False)
+    solver.compile_C(simplify=False)
     solver.constant_past([HISTORY])
-    solver.set_integration_parameters(rtol=1e-6, atol=1e-12)
+    solver.set_integration_parameters(rtol=1e-6, atol=1e-9)
     solver.step_on_discontinuities()
     times, local = solver.t + 10 * tau * np.arange(1, 511), []  # 100 delays, then 5,000
     theirs = once(lambda: local.extend(solver.integrate(t)[1][0] for t in times))
@@ -76,8 +64,8 @@ def lyapunov_row(tau):
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "The target time")  # jitcdde, on samples within one step
     header = ["nddekit", "jitcdde", "ratio", "target", "largest gap between peaks"]
-    table(["500-value diagram", *header], [("τ from 2 to 30", *diagram_row())])
-    header = ["τ", "Lyapunov exponent", "jitcdde's, ± standard error", *header[:4]]
-    table(header, map(lyapunov_row, (4.0, 7.0, 17.0, 30.0)))
+    with contextlib.chdir(tempfile.gettempdir()):  # or jitcdde's build reads this project's files
+        table(["500-value diagram", *header], [("τ from 2 to 30", *diagram_row())])
+        header = ["τ", "Lyapunov exponent", "jitcdde's, ± standard error", *header[:4]]
+        table(header, map(lyapunov_row, (4.0, 7.0, 17.0, 30.0)))

@@ -65,6 +65,11 @@ def test_scalar_roots_are_those_of_lambert_w(a, b, exponent, count):
     assert_same_roots(found, lambert_roots(a, b, tau, count))
 
 
+def test_the_most_roots_that_may_be_asked_for():
+    found = stability.roots(systems.decay(a=-0.1, b=-0.4, tau=17.0), 200)
+    assert_same_roots(found, lambert_roots(-0.1, -0.4, 17.0, 200))
+
+
 def test_a_double_root_is_found_to_half_the_digits():
     found = stability.roots(systems.decay(a=0.0, b=-1 / math.e, tau=1.0), 1)
     assert found[0] == pytest.approx(-1, abs=1e-7)

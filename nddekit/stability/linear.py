@@ -44,10 +44,14 @@ def roots(model: Any, count: int = 6, *, near: Any = None) -> np.ndarray:
     """
     if count not in range(1, MAX_ROOTS + 1):
         raise ValueError(f"count is {count!r}, but must be a whole number from 1 to {MAX_ROOTS}.")
-    found: list[complex] = []
-    for root in rightmost(*_linearised(Family(model), {}, near), int(count))[0]:
-        if len(found) < count and np.isfinite(root):
-            found += [root, root.conjugate()] if root.imag else [root]
+    A, lags = _linearised(Family(model), {}, near)
+    for asked in (int(count) // 2 + 1, int(count)):  # the first is enough unless many are real
+        found: list[complex] = []
+        for root in rightmost(A, lags, asked)[0]:
+            if len(found) < count and np.isfinite(root):
+                found += [root, root.conjugate()] if root.imag else [root]
+        if len(found) >= count:
+            break
     return np.array(found)
 
 
@@ -56,7 +60,7 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
 
     It is 0 if the equilibrium is unstable without delay, and infinity if no delay makes it so.
     The equilibrium is chosen as in `roots`, anew for each delay. `name` may be left out if only
-    one parameter sets a delay. The search goes in steps of 3%, so it can miss a narrower window.
+    one parameter sets a delay. It is sought in steps of about 3%, and can miss a narrower window.
 
     >>> import nddekit as nk
     >>> round(critical_delay(nk.systems.logistic(r=1.0)), 6)
@@ -71,13 +75,16 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
     A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])}, near)
     # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
     pace = reach(A[:2], lags[:2], np.zeros(2)).max() or abs(np.linalg.eigvals(A[:2])).max() or 1.0
-    values = np.append(0, np.geomspace(1e-3, 60, 370) / pace / (abs(lags[2] - lags[1]).max() or 1))
+    phases = np.r_[0:0.3:10j, np.geomspace(0.31, 60, 180)]
+    values = phases / pace / (abs(lags[2] - lags[1]).max() or 1)
     rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
 
     def excess(value: float, level: float) -> float:
         return _leading(family, {name: np.array([value])}, near)[0].real - level
 
-    for part in (values[:290], values[289:330], values[329:]):  # long delays cost the most
+    size = 100 // family.d + 2  # stop early, as long delays and many states cost the most
+    for start in progress(range(0, len(values) - 1, size), "critical delay"):
+        part = values[start : start + size + 1]
         rates = _leading(family, {name: part}, near).real
         if (rates > rounding).any():
             i = int((rates > rounding).argmax())

@@ -35,17 +35,19 @@ def rightmost(A: np.ndarray, lags: np.ndarray, count: int) -> np.ndarray:
                     f"These roots need a matrix of {size} rows, and the limit is {MAX_SIZE}. "
                     "Ask for fewer roots, or use shorter delays or fewer delayed states."
                 )
+            known = np.isfinite(found[todo]).sum(axis=1)
             for i in np.array_split(todo, min(len(todo), len(todo) * size**2 // CHUNK + 1)):
                 guesses = _collocate(A[i], lags[i], shift[i], remembered, n)[:, : 2 * count + 2]
                 found[i] = _best(A[i], lags[i], np.hstack([found[i], guesses]), count)
-            edge = found[todo, -1].real
+            edge, full = np.fmin.reduce(found[todo].real, axis=1), np.isfinite(found[todo, -1])
             # Collocation sees roots whose real part is near the shift, up to a frequency near n.
-            done = (edge > shift[todo] - 8) & (reach(A[todo], lags[todo], edge, n - 6) == 0)
-            short = np.isnan(edge)
-            if n >= 96 and short.any():  # a delay outside every feedback loop adds no roots
-                edge = np.where(short, -60, edge)
-                done |= short & (n >= 192 or reach(A[todo], lags[todo], edge, n - 6) == 0)
-            shift[todo] = np.where(short, shift[todo] - 15, edge).clip(-600, 600)
+            done = full & (edge > shift[todo] - 8)
+            i = todo[done]
+            done[done] = reach(A[i], lags[i], edge[done], n - 6) == 0
+            # With nothing new, look further left. A delay outside every loop adds no roots at all.
+            stuck = ~full & (np.isfinite(found[todo]).sum(axis=1) == known)
+            done |= stuck & (n >= 96)
+            shift[todo] = np.where(stuck, shift[todo] - 15, edge).clip(-600, 600)
             todo, n = todo[~done], 2 * n
     return found / unit
 
