@@ -210,7 +210,8 @@ class TensorRun(Run):
         self._sweep(times, cotangents)
         w, (delays, _, coef, *_) = self.w, self.tensors
         pieces = [
-            w.bar[piece][:, : w.length] for piece in range(w.first if coef.requires_grad else 0)
+            w.bar[piece][: coef.shape[1], : w.length]
+            for piece in range(w.first if coef.requires_grad else 0)
         ]
         parts = [
             torch.as_tensor(w.lag_gradient[:, 0]).to(delays),

@@ -119,3 +119,24 @@ def test_an_interrupt_is_heard(members):
 def test_importing_loads_no_plotting_libraries():
     code = "import sys, nddekit; assert not {'matplotlib', 'ipywidgets'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_population_recovers_from_a_deep_crash(kind):
+    logarithm = nk.equation(lambda t, u: 2.15 * (1 - sympy.exp(u(t - 2))))()  # u = log x is tame
+    t = np.linspace(0, 70, 141)
+    expected = nk.solve(logarithm, math.log(0.1), t, rtol=1e-11).x.flatten()
+    assert expected.min() < -50 and expected[expected.argmin() :].max() > 0
+    model = nk.systems.logistic(r=2.15, tau=2.0)
+    if kind == "dde":
+        model = nk.DDE(lambda t, x, y: 2.15 * x * (1 - y), 2.0)
+    assert (nk.solve(model, 0.1, t).x.flatten().log() - expected).abs().max() < 5e-3
+
+
+def test_rounding_near_zero_does_not_stall_the_solver():
+    @nk.equation
+    def cancelling(t, x, y, z):
+        nothing = sympy.sin(x(t)) ** 2 + sympy.cos(x(t)) ** 2 - 1
+        return -x(t - 1.6), 1 - sympy.exp(y(t)), nothing - z(t)
+
+    solution = nk.solve(cancelling(), [1.0, 1.0, 1e-10], [0, 200])
+    assert solution.steps < 3000 and solution.x[-1, 1:].abs().max() < 1e-11

@@ -72,9 +72,10 @@ def hold(w: Work, n: int) -> None:
 @shared
 def probe(w: Work, n: int, theta: float) -> int:
     """Fill z at a fraction θ of piece n. Return a lookup that is outside its segment, or -1."""
-    w.strayed = -1
+    w.strayed, outside = -1, w.outside  # only the stages count as reading beyond a source
     w.mix(w.z, 0, powers(theta), w.coef[n], TERMS)
     look_up(w, n, n, SCRATCH_SLOT, w.left[n] + theta * w.width[n], 0.5 - theta)
+    w.outside = outside
     return w.strayed
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from numba.extending import overload_method
 
 from .layout import WorkType, call_model
-from .work import JIT, Bank, F, inlined
+from .work import JIT, STRICT, Bank, F, inlined
 
 
 def primitive(function: F) -> F:
@@ -84,7 +84,7 @@ def larger(a: float, b: float) -> float:
 
 @primitive
 def norm(w: Any, bank: Bank, i: int) -> float:
-    worst, rtol, floor = 0.0, w.rtol, w.atol + w.noise * w.peak + 1e-300
+    worst, rtol, floor = 0.0, w.rtol, w.atol + w.noise * w.peak
     for lane in range(w.lanes):
         columns = range(lane * w.states, (lane + 1) * w.states)
         if lane:  # a tangent is judged by its recent size, down to the rounding of x
@@ -94,7 +94,10 @@ def norm(w: Any, bank: Bank, i: int) -> float:
             rtol = w.tangent_rtol
             floor = rtol * w.lane_peak[lane] + 1e-13 * (w.peak if w.peak > 0 else 1.0)
         for column in columns:
-            scale = floor + rtol * max(abs(w.k[0, column]), abs(w.ahead[0, column]))
+            old, new = w.k[0, column], w.ahead[0, column]
+            relative = rtol * max(abs(old), abs(new))
+            strict = w.strict and lane == 0 and min(old, new) > 0
+            scale = relative + (min(STRICT * relative, floor) if strict else floor) + 1e-300
             worst = larger(worst, abs(bank[i, column]) / scale + 0.0 * scale)
     return worst
 

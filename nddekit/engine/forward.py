@@ -99,12 +99,13 @@ def attempt(w: Work, n: int, h: float) -> float:
 def begin(w: Work) -> None:
     """Go back to the initial time."""
     w.status, w.count, w.kicks, w.time, w.event = OK, w.first, 0, w.start, -1
-    w.breaks = w.given_breaks
+    w.breaks, w.next_stop, w.idle, w.rejected = w.given_breaks, 0, 0, 0.0
+    w.paced, w.pace_time = 0, w.start
     w.break_time[w.breaks], w.break_piece[w.breaks] = math.inf, NO_PIECE
     w.resolution = max(1e-13 * (w.end - w.start), 2e-15 * max(abs(w.start), abs(w.end)))
     w.left[w.first], w.rough[w.first] = w.start, 1
     w.put(w.k, 0, 1.0, w.initial, 0)
-    w.peak = w.largest(w.k, 1)
+    w.peak, w.strict = w.largest(w.k, 1), 3 if 0 < w.noise < 1e-12 and not w.dt else 0
     prepare_lookups(w)
 
 
@@ -123,8 +124,55 @@ def accept(w: Work, n: int, end: float) -> None:
     w.put(w.k, 0, 1.0, w.ahead, 0)
     if w.dt == 0 or w.implicit[n] or n == w.first:
         w.peak = max(w.peak, w.largest(w.k, 1))
-    w.count, w.time = n + 1, end
+    w.count, w.time, w.idle, w.rejected = n + 1, end, 0, 0.0
     w.left[n + 1], w.rough[n + 1] = end, 0
+
+
+@shared
+def choose_end(w: Work, t: float, planned: float, limit: float) -> float:
+    """Where a step from t ends: as planned, or on the next breakpoint, stop or the end."""
+    while w.next_stop < w.stops and w.stop[w.next_stop] <= t + w.resolution:
+        w.next_stop += 1
+    if w.next_stop < w.stops and w.stop[w.next_stop] < limit - w.resolution:
+        limit = w.stop[w.next_stop]
+    if limit > w.end - w.resolution:
+        limit = w.end
+    stretch = w.resolution + (1e-6 if w.dt else 0.02) * (planned - t)
+    w.cut_short = planned + stretch >= limit
+    return limit if w.cut_short else planned
+
+
+@shared
+def reject(w: Work, h: float, error: float) -> float:
+    """The step to try after one of length h had this error."""
+    w.event = -1
+    if w.peak == 0 and math.isfinite(w.largest(w.ahead, 1)):
+        w.peak = min(w.largest(w.ahead, 1), 1.0)  # a solution from rest has no scale yet
+    if w.strict and w.rejected and not error < w.rejected * h * h:
+        # Truncation error would have fallen like h⁵. If the floor covers this one, it is rounding.
+        chances, w.strict = w.strict, 0
+        w.strict = chances - (w.norm(w.spare, 0) <= 1)
+    w.rejected = error / (h * h)
+    h *= max(0.9 * error**-0.2, 0.2) if math.isfinite(error) else 0.2
+    if h < w.resolution and w.strayed >= 0 and w.idle == 0:
+        # f is undefined past this lookup's breakpoint, so no trial step could overshoot it.
+        w.event, w.direction, w.speed, w.idle = w.strayed, w.heading, 0.0, 1
+        return 1e3 * w.resolution
+    if h < w.resolution:
+        fail(w, NOT_FINITE if math.isnan(error) else STALLED, -1)
+    return h
+
+
+@shared
+def check_pace(w: Work) -> None:
+    """Give up early if steps like the recent ones would take far more than the limit."""
+    w.paced += 1
+    if w.paced == PACE_WINDOW:
+        if (w.end - w.time) * PACE_WINDOW > 3 * w.max_steps * (w.time - w.pace_time):
+            if not w.strict:
+                fail(w, CRAWLING, -1)
+            w.strict = 0
+        w.paced, w.pace_time = 0, w.time
 
 
 @shared
@@ -132,70 +180,47 @@ def integrate(w: Work) -> None:
     """Solve from start to end, or set the status that says why not."""
     begin(w)
     h = w.dt if w.dt else min((w.end - w.start) / 50, w.max_step)
-    anchor, anchored, next_stop, idle, paced, pace_time = w.start, w.first, 0, 0, 0, w.start
+    anchor, anchored = w.start, w.first  # fixed steps are counted from the last breakpoint
     while w.status == OK and w.time < w.end:
         n, t = w.count, w.time
         if w.event >= 0:
             cross(w, n, w.event, w.direction, w.speed)
             w.event = -1
-        limit = cross_due(w, n)
+        due = cross_due(w, n)
         if w.halt or n - w.first >= min(w.room, w.max_steps) or w.kicks >= w.room:
             fail(w, INTERRUPTED if w.halt else FULL if w.room < w.max_steps else STEP_LIMIT, -1)
             break
         if w.any_varying:
             fence(w, n)
-
-        # Choose where the step ends: after h, or on a breakpoint, a stop or the end.
-        while next_stop < w.stops and w.stop[next_stop] <= t + w.resolution:
-            next_stop += 1
-        if next_stop < w.stops and w.stop[next_stop] < limit - w.resolution:
-            limit = w.stop[next_stop]
-        if limit > w.end - w.resolution:
-            limit = w.end
         if w.dt:
-            end = anchor + (n + 1 - anchored) * h
+            planned = anchor + (n + 1 - anchored) * h
         else:  # a step just over the delay costs several passes, and is not worth it
-            end = t + (w.shortest if w.shortest < h < 3 * w.shortest else h)
-        if end + w.resolution + (1e-6 if w.dt else 0.02) * h >= limit:
-            end = limit
-
+            planned = t + (w.shortest if w.shortest < h < 3 * w.shortest else h)
+        end = choose_end(w, t, planned, due)
         error = attempt(w, n, end - t)
-        if error <= 1 and w.strayed >= 0:
-            strayed_outside, fraction = w.outside, first_crossing(w, n)
-            w.outside = strayed_outside
-            if w.event >= 0 and fraction * (end - t) <= max(w.resolution, 1e-9 * (end - t)):
-                idle += 1
-                if idle > 10 + 2 * w.lookups:
+
+        if error <= 1 and w.strayed >= 0:  # a varying lookup met a breakpoint: stop there instead
+            part = first_crossing(w, n) * (end - t)
+            if w.event >= 0 and part <= max(w.resolution, 1e-9 * (end - t)):
+                w.idle += 1
+                if w.idle > 10 + 2 * w.lookups:
                     fail(w, SLIDING, w.event)
                 continue
-            if (1 - fraction) * (end - t) > w.resolution:
-                end = t + fraction * (end - t)
+            if part < end - t - w.resolution:
+                end, w.cut_short = t + part, 1
                 error = attempt(w, n, end - t)
 
-        factor = 0.9 * max(error, 1e-10) ** -0.2 if math.isfinite(error) else 0.0
-        if error <= 1:
-            accept(w, n, end)
-            idle, cut_short = 0, end == limit or w.event >= 0
-            if cut_short:
-                anchor, anchored = end, n + 1
-            if w.dt == 0:
-                grown = (end - t) * min(factor, 5.0)
-                h = min(max(h, grown) if cut_short and factor > 1 else grown, w.max_step)
-                paced += not cut_short
-                if paced == PACE_WINDOW:
-                    if (w.end - end) * PACE_WINDOW > 3 * w.max_steps * (end - pace_time):
-                        fail(w, CRAWLING, -1)
-                    paced, pace_time = 0, end
-        elif w.dt:
-            fail(w, IMPLICIT if w.implicit[n] else NOT_FINITE, -1)
-        else:
-            w.event = -1
-            if w.peak == 0 and math.isfinite(w.largest(w.ahead, 1)):
-                w.peak = min(w.largest(w.ahead, 1), 1.0)  # a solution from rest has no scale yet
-            h = (end - t) * max(factor, 0.2)
-            if h < w.resolution and w.strayed >= 0 and idle == 0:
-                # f is undefined past this lookup's breakpoint, which no trial could overshoot.
-                w.event, w.direction, w.speed = w.strayed, w.heading, 0.0
-                h, idle = 1e3 * w.resolution, 1
-            elif h < w.resolution:
-                fail(w, NOT_FINITE if math.isnan(error) else STALLED, -1)
+        if not error <= 1:
+            if w.dt:
+                fail(w, IMPLICIT if w.implicit[n] else NOT_FINITE, -1)
+            else:
+                h = reject(w, end - t, error)
+            continue
+        accept(w, n, end)
+        if w.cut_short:
+            anchor, anchored = end, n + 1
+        if w.dt == 0:
+            grown = (end - t) * min(0.9 * max(error, 1e-10) ** -0.2, 5.0)
+            h = min(max(h, grown) if w.cut_short and grown > end - t else grown, w.max_step)
+            if not w.cut_short:
+                check_pace(w)

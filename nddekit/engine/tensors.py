@@ -1,24 +1,36 @@
 """The primitives of `Work` over tensors, for the engine run as ordinary Python."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 
+from . import compiled
 from .past import lay_out
 from .settings import Settings
-from .tableaus import METHODS
-from .work import Bank, Floats, Ints, Work
+from .tableaus import METHODS, TERMS
+from .work import JIT, STRICT, Bank, Floats, Ints, Work
 
-SMALL = 4096  # up to this many numbers on a CPU, NumPy's lower cost for a call pays
+# Up to this many numbers in a state, a CPU's time goes on calls and not on arithmetic. Banks are
+# then NumPy arrays, and the two busiest primitives are the compiled engine's own.
+SMALL = 4096
+_ON_ARRAYS = {
+    primitive.__name__: functools.partial(numba.njit(primitive, cache=True, **JIT), None)
+    for primitive in (compiled.mix, compiled.unmix)
+}
 _HINTS = get_type_hints(Work, include_extras=True)
 _SCALARS = {name: 0 for name, hint in _HINTS.items() if hint in (int, float)}
 _LISTS = [name for name, hint in _HINTS.items() if hint in (Floats, Ints)]
+
+
+def _padded(terms: np.ndarray) -> np.ndarray:
+    return np.concatenate([terms, np.zeros((TERMS - len(terms), terms.shape[1]), terms.dtype)])
 
 
 class _Made(dict):
@@ -44,18 +56,22 @@ class TensorWork(Work):
         self.dtype, self.device, self.tiny = (
             start.dtype,
             start.device,
-            torch.finfo(start.dtype).tiny,
+            1e8 * torch.finfo(start.dtype).tiny,
         )
         self.xp, self.zeros, self.array = self.library(start)
         tableau = METHODS[settings.method]
         self.stages, self.order, self.c = len(tableau.c), tableau.order, tableau.c.tolist()
-        self.a, self.dense = self.array(tableau.a), self.array(tableau.dense)
-        self.dense_t = self.array(tableau.dense.T.copy())
-        bank, terms, length = self.banks(), len(tableau.dense), self.length
-        self.k, self.ahead, self.spare = (bank(n, length) for n in (1 + self.stages, 2, 1))
+        dense = tableau.dense
+        if self.xp is np:
+            vars(self).update(_ON_ARRAYS)
+            dense = _padded(dense)
+        self.a = list(self.array(tableau.a))
+        self.dense, self.dense_t = self.array(dense), self.array(dense.T.copy())
+        bank, terms, length = self.banks(), len(dense), self.length
+        sizes = 1 + self.stages, 1 + lookups, 2, 1
+        self.k, self.z, self.ahead, self.spare = (bank(rows, length) for rows in sizes)
         self.coef = _Made(lambda _: bank(terms, length))
-        self.z, self.kick, self.trace = [None] * (1 + lookups), {}, {}
-        self.initial = [self.row(start)]
+        self.kick, self.trace, self.initial = {}, {}, [self.row(start)]
 
     def library(self, like: Tensor) -> tuple[Any, Any, Any]:
         """The array library for the engine's own arithmetic, and its makers of zeros and arrays."""
@@ -80,23 +96,20 @@ class TensorWork(Work):
 
     def give(self, table: np.ndarray, coef: Sequence[Bank]) -> None:
         """Append given pieces."""
-        self.coef.update(enumerate(coef, start=self.count))
+        self.coef.update(enumerate(map(_padded, coef) if self.xp is np else coef, start=self.count))
         lay_out(self, table.tolist())
 
+    def _weights(self, weights: Any, bank: Bank, n: int) -> Tensor:
+        chosen = weights[: min(n, len(bank))]
+        return self.array(chosen) if type(chosen) is tuple else chosen
+
     def mix(self, out: Bank, i: int, weights: Any, bank: Bank, n: int) -> None:
-        if n > len(bank):
-            n = len(bank)
-        weights = self.array(weights[:n]) if type(weights) is tuple else weights[:n]
-        out[i] = weights.dot(bank[:n]) if self.xp is np else weights @ bank[:n]
+        weights = self._weights(weights, bank, n)
+        torch.mm(weights[None], bank[: len(weights)], out=out[i : i + 1])
 
     def unmix(self, bank: Bank, n: int, weights: Any, rows: Bank, i: int) -> None:
-        if n > len(bank):
-            n = len(bank)
-        weights = self.array(weights[:n]) if type(weights) is tuple else weights[:n]
-        if self.xp is np:
-            bank[:n] += weights[:, None] * rows[i]
-        else:
-            bank[:n].addcmul_(weights[:, None], rows[i])
+        weights = self._weights(weights, bank, n)
+        bank[: len(weights)].addcmul_(weights[:, None], rows[i])
 
     def product(self, out: Bank, matrix: Bank, bank: Bank) -> None:
         self.xp.matmul(matrix, bank, out=out)
@@ -118,8 +131,11 @@ class TensorWork(Work):
 
     def norm(self, bank: Bank, i: int) -> float:
         size = self.xp.maximum(abs(self.k[0]), abs(self.ahead[0]))
-        floor = self.atol + self.noise * self.peak + self.tiny
-        return (abs(bank[i]) / (floor + self.rtol * size)).max().item()
+        floor = self.atol + self.noise * self.peak
+        if self.strict:
+            positive = self.xp.minimum(self.k[0], self.ahead[0]) > 0
+            floor = self.xp.where(positive, (STRICT * self.rtol * size).clip(max=floor), floor)
+        return (abs(bank[i]) / (floor + self.rtol * size + self.tiny)).max().item()
 
 
 class AdjointWork(TensorWork):
@@ -138,6 +154,7 @@ class AdjointWork(TensorWork):
         self.causal.update(dict.fromkeys(range(len(lags)), 1))
         self.leaves: list[Tensor] = []
         self.graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self.states = [row.reshape(self.shape) for row in self.z]  # views
         self.keeps = math.inf  # graphs, after which the work turns forgetful
         self.lanes, self.one = 1 if self.dt else 2, torch.ones_like(start)
         self.columns = [slice(q * self.length, (q + 1) * self.length) for q in range(self.lanes)]
@@ -150,11 +167,16 @@ class AdjointWork(TensorWork):
         return t - self.lags[j]
 
     def field(self, slot: int, t: float, h: float, out: Bank, i: int) -> None:
-        z = [self.state(row) for row in self.z]
+        if self.xp is np:
+            z = [torch.from_numpy(row.copy()) for row in self.states]
+            time = torch.from_numpy(np.array(t))
+        else:
+            z = [row.clone() for row in self.states]
+            time = torch.scalar_tensor(t, dtype=torch.float64, device=self.device)
         if self.taped:
             for argument in z:
                 argument.requires_grad = True
-        value = self.call(torch.scalar_tensor(t, dtype=torch.float64, device=self.device), *z)
+        value = self.call(time, *z)
         if slot > self.keeps and not self.forgetful:
             self.forgetful, self.graphs = 1, {}
         if self.taped and self.forgetful == self.replaying:
@@ -165,6 +187,14 @@ class AdjointWork(TensorWork):
         zeros, coef, length = self.zeros, self.coef, self.lanes * self.length
         self.bar = _Made(lambda piece: zeros((len(coef[piece]), length)))
         self.kbar, self.zbar = zeros((1 + self.stages, length)), zeros((len(self.z), length))
+        self.cotangents = zeros(length)
+        self.views = [
+            (
+                self.state(self.cotangents[columns]),
+                [row[columns].reshape(self.shape) for row in self.zbar],
+            )
+            for columns in self.columns
+        ]
         self.costate = zeros((2, length))
         self.gradient = [[torch.zeros_like(p) for p in self.leaves] for _ in range(self.lanes)]
         self.lag_gradient = zeros((self.lookups, self.lanes))
@@ -176,23 +206,23 @@ class AdjointWork(TensorWork):
 
     def unfield(self, slot: int, h: float, i: int) -> None:
         value, z = self.graphs[self.key(slot)]
-        self.zbar[:] = 0.0
         if not value.requires_grad:
-            return
-        cotangents, inputs, m = h * self.kbar[i], (*z, *self.leaves), len(z)
-        scalar = self.length == 1  # then one pull gives the whole Jacobian, which serves both lanes
-        if scalar:
+            return self.clear(self.zbar)
+        inputs, m = (*z, *self.leaves), len(z)
+        self.xp.multiply(self.kbar[i], h, out=self.cotangents)
+        if self.length == 1:  # one pull gives the whole Jacobian, which serves both lanes
             parts = _pull(value, self.one, inputs)
-            self.zbar += (
-                self.array([[0.0 if p is None else p.item()] for p in parts[:m]]) * cotangents
-            )
-        for lane, columns in enumerate(self.columns):
-            if not scalar:
-                parts = _pull(value, self.state(cotangents[columns]), inputs)
-                for r in range(m):
-                    if parts[r] is not None:
-                        self.zbar[r, columns] = self.row(parts[r])
-            _accumulate(self.gradient[lane], parts[m:], float(cotangents[lane]) if scalar else 1)
+            slopes = self.array([[0.0 if part is None else part.item()] for part in parts[:m]])
+            self.xp.multiply(slopes, self.cotangents, out=self.zbar)
+            for totals, factor in zip(self.gradient, self.cotangents.tolist(), strict=True):
+                _accumulate(totals, parts[m:], factor)
+            return None
+        for totals, (cotangent, rows) in zip(self.gradient, self.views, strict=True):
+            parts = _pull(value, cotangent, inputs)
+            for row, part in zip(rows, parts, strict=False):
+                row[...] = 0.0 if part is None else part.numpy() if self.xp is np else part
+            _accumulate(totals, parts[m:], 1)
+        return None
 
     def undrift(self, slot: int, j: int, rows: Bank, i: int, bank: Bank, r: int) -> None:
         self.lag_gradient[j] -= rows[i].reshape(self.lanes, -1) @ bank[r]
@@ -215,15 +245,16 @@ def _magnitudes(tensors: list[Tensor]) -> list[float]:
 
 def _pull(value: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...]) -> Sequence[Tensor]:
     """`torch.autograd.grad`, keeping the graph, without argument checks that double its time."""
-    return _engine_run_backward((value,), (cotangent,), True, False, inputs, True, False)
+    engine = torch.autograd.Variable._execution_engine
+    return engine.run_backward((value,), (cotangent,), True, False, inputs, True, False)
 
 
-def _accumulate(totals: list[Tensor], parts: Sequence[Tensor], factor: float) -> None:
-    used = [i for i, part in enumerate(parts) if part is not None]
-    if len(used) < len(parts):
-        totals, parts = [totals[i] for i in used], [parts[i] for i in used]
-    if used:
-        torch._foreach_add_(totals, tuple(parts), alpha=factor)
+def _accumulate(totals: list[Tensor], parts: Any, factor: float) -> None:
+    if any(part is None for part in parts):
+        pairs = [pair for pair in zip(totals, parts, strict=True) if pair[1] is not None]
+        totals, parts = [total for total, _ in pairs], tuple(part for _, part in pairs)
+    if totals:
+        torch._foreach_add_(totals, parts, alpha=factor)
 
 
 class BackpropWork(TensorWork):
@@ -271,7 +302,7 @@ class BackpropWork(TensorWork):
 
     def arguments(self, t: float) -> list[Tensor]:
         """t, then z as states."""
-        z = [self.state(self.zero if row is None else row) for row in self.z]
+        z = [self.state(row) for row in self.z]
         return [torch.scalar_tensor(t, dtype=torch.float64, device=self.device), *z]
 
     def when(self, slot: int, j: int, t: float) -> float:

@@ -28,6 +28,7 @@ OK, FULL, INTERRUPTED, STEP_LIMIT, CRAWLING, STALLED, NOT_FINITE, IMPLICIT = ran
 SLIDING, BAD_DELAY, FUTURE, OUTSIDE, UNRESOLVED = range(8, 13)
 
 MEMORY = 8e9  # bytes that the steps of one solve may take
+STRICT = 10.0  # see `Work.strict`
 OPENING, SMOOTH = -1, 99  # levels of a source's first piece, and of a piece with no breakpoint
 LAG_SLOT, SCRATCH_SLOT, FIRST_SLOT = range(3)  # a slot holds the record of one evaluation
 
@@ -132,6 +133,15 @@ class Work:
     event: int  # the lookup that is about to cross a breakpoint, and dα/dt there
     speed: float
     direction: int
+    next_stop: int
+    cut_short: int  # whether the step ends early, on a breakpoint or a stop
+    idle: int  # crossings since the last step
+    rejected: float  # error / h² of the last try at this step, or 0
+    paced: int  # steps since `pace_time`
+    pace_time: float
+    # A population can fall to 1e-50 and recover, so a positive value keeps STRICT times rtol below
+    # the absolute tolerance. This counts down to 0, which ends that, as errors prove to be rounding.
+    strict: int
     peak: float  # the largest |x| so far
 
     # The sweep: cotangents of coef, k and z
