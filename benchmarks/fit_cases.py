@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from scipy.optimize import differential_evolution
@@ -63,38 +65,32 @@ class Case:
 
     @cached_property
     def peer(self):
-        """The compiled jitcdde model."""
-        import jitcdde
-        import symengine
+        """The compiled jitcdde model, at a loose tolerance that still suits this noise."""
+        from .peers import Jitcdde
 
-        *others, tau = symbols = symengine.symbols("p q tau")
-        rate = self.peer_rate(jitcdde.y(0), jitcdde.y(0, jitcdde.t - tau), *others)
-        dde = jitcdde.jitcdde(
-            [rate], control_pars=symbols, max_delay=self.bounds[-1][1], verbose=False
-        )
-        dde.compile_C(simplify=False)
-        return dde
+        def rhs(y, t, p, q, tau):
+            return self.peer_rate(y(0), y(0, t - tau), p, q)
 
-    def peer_fit(self, seed: int, popsize: int = 15) -> float:
-        """The delay that jitcdde under differential evolution finds."""
+        with TemporaryDirectory() as empty, chdir(empty):  # setuptools would read our pyproject
+            peer = Jitcdde(rhs, 3, self.bounds[-1][1])
+        peer.tolerance = 1e-4
+        return peer
+
+    def peer_fit(self, seed: int) -> float:
+        """The delay that jitcdde finds under differential evolution, with SciPy's defaults."""
         from jitcdde import UnsuccessfulIntegration
 
-        dde, data = self.peer, self.data(seed)
+        data = self.data(seed)
 
         def loss(values: np.ndarray) -> float:
-            dde.purge_past()
-            dde.constant_past([self.history])
-            dde.set_parameters(*values)
-            dde.set_integration_parameters(atol=1e-6, rtol=1e-4, first_step=0.1, min_step=1e-4)
-            dde.adjust_diff()
             try:
-                x = np.concatenate([dde.integrate(time) for time in self.t])
+                x = self.peer(values, self.history, self.t)
             except UnsuccessfulIntegration:
                 return 1e30
             return min(np.nan_to_num(np.sum((x - data) ** 2), nan=1e30), 1e30)
 
         with warnings.catch_warnings(action="ignore"):
-            return differential_evolution(loss, self.bounds, popsize=popsize, seed=seed).x[-1]
+            return differential_evolution(loss, self.bounds, seed=seed).x[-1]
 
     def found(self, tau: float) -> bool:
         return abs(tau / self.truth["tau"] - 1) < 0.05

@@ -79,7 +79,7 @@ def test_bands_hold_the_truth_and_new_measurements(result):
     assert np.all((low[:, 0] <= CLEAN) & (high[:, 0] >= CLEAN)) and np.max(high - low) < 4 * SD
     low, high = result.band(T, noise=True)
     fresh = np.array([CLEAN + SD * noise(seed) for seed in range(1, 20)])
-    assert 0.92 < np.mean((low.T < fresh) & (fresh < high.T)) < 0.98
+    assert 0.92 < np.mean((fresh > low.T) & (fresh < high.T)) < 0.98
 
 
 def test_the_profile_matches_fits_with_the_delay_held(result):
@@ -111,6 +111,18 @@ def test_says_when_the_record_is_too_short_to_show_the_delay(size, bounds):
     result = nk.fit(feedback(), t, 1 - t + size * noise(0, t), history=1.0, bounds=bounds)
     assert "do not determine tau" in str(result) and "determine a" not in str(result)
     assert result.stderr["tau"] == np.inf and result.interval("tau")[1] == result.bounds["tau"][1]
+
+
+def test_claims_nothing_from_as_many_points_as_parameters():
+    result = nk.fit(feedback(), [0, 2], [np.nan, -0.5], history=1.0, fixed=["a"])
+    assert result.stderr["tau"] == np.inf and "clearly better" not in str(result)
+
+
+def test_says_so_when_no_parameter_matters():
+    result = nk.fit(
+        feedback(), T / 20, 1 - T / 20, history=1.0, fixed=["a"], bounds={"tau": (1, 3)}
+    )
+    assert result.interval("tau") == (1, 3) and "do not determine tau" in str(result)
 
 
 def test_says_when_only_a_product_is_determined():

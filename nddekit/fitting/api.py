@@ -97,6 +97,17 @@ def fit(
             raise ValueError(f"{name} lists {len(value)} experiments, but t lists {len(ts)}")
         return value
 
+    states = len(model.equation.states)
+    if (
+        several
+        and isinstance(history, list)
+        and len(history) == states > 1
+        and np.isscalar(history[0])
+    ):
+        raise ValueError(
+            f"history is {history}, but here a list has one entry for each experiment; give one "
+            "history for all as a tuple, or a list of tuples"
+        )
     datas = each("data", list(data)) if several else [data]
     clocks = [Clock.of(times, unit or Clock.of(ts[0], None).unit) for times in ts]
     columns = ts, datas, each("weights", weights), each("inputs", inputs), each("t0", t0), clocks

@@ -107,12 +107,18 @@ def record(t: Any, data: Any, weights: Any, inputs: Any, t0: Any, clock: Clock) 
     if not start < t[rows[-1]]:
         raise ValueError(f"the data end at t = {t[rows[-1]]:g}, but must go on after {start:g}")
     series = {name: _input(name, values, t) for name, values in (inputs or {}).items()}
+    for name, u in series.items():
+        if u.times[-1] < t[rows[-1]]:
+            raise ValueError(
+                f"the input {name} ends at t = {u.times[-1]:g}, before the data at "
+                f"{t[rows[-1]]:g}; add a sample there"
+            )
     return Record(t[rows], y[rows], np.sqrt(w[rows]), start, series, rows, shape, clock)
 
 
-def _input(name: str, values: Any, t: np.ndarray) -> Any:
+def _input(name: str, values: Any, t: np.ndarray) -> Series:
     """A column beside t becomes a series that holds each value until the next."""
-    if callable(values) or isinstance(values, Series):
+    if isinstance(values, Series):
         return values
     values = numbers(values, f"the input {name}")
     if values.shape != t.shape:

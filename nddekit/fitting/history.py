@@ -116,7 +116,7 @@ class Spline:
         self.basis[0, 0] = self.basis[1, 0]  # before the data, the first value holds
         self.knots = np.append(begin - length, self.knots)
         fine = np.linspace(begin, record.t0, 20 * pieces)
-        design, guesses, ridges = evaluate(_smooth(self.knots, self.basis), fine), [], []
+        design, guesses, sizes = evaluate(_smooth(self.knots, self.basis), fine), [], []
         for k, state in enumerate(states):
             y = record.y[:, direct.index(k)] if k in direct else record.t * np.nan
             if not (seen := ~np.isnan(y)).any():
@@ -125,8 +125,8 @@ class Spline:
                     f"near t = {begin:g}; give another kind of history, and no segment"
                 )
             guesses.append(np.linalg.lstsq(design, np.interp(fine, record.t[seen], y[seen]))[0])
-            ridges.append(np.full(pieces + 3, 1e-4 / (np.var(y[seen]) or 1.0)))
-        self.guess, self.ridge = np.concatenate(guesses), np.concatenate(ridges)
+            sizes.append(np.full(pieces + 3, np.std(y[seen]) or abs(y[seen][0]) or 1.0))
+        self.guess, self.sizes = np.concatenate(guesses), np.concatenate(sizes)
 
     def shaped(self, own: np.ndarray | None, lanes: int) -> Past:
         """From coefficients (B, K), whose derivatives are the last K lanes, or from the guess."""

@@ -65,7 +65,8 @@ def assess(r: np.ndarray, J: np.ndarray, gaps: np.ndarray, size: np.ndarray, spe
     U, S, Vt = np.linalg.svd(J / norms, full_matrices=False)
     seen = S[0] * 1e-7 < S
     U, inverse = U[:, seen], Vt[seen].T / S[seen] / norms[:, None]
-    freedom = max(len(r) - U.shape[1] - spent, 1e-3)
+    spare = len(r) - U.shape[1] - spent
+    freedom = max(spare, 1)
     shape = _growth(r, size)
     X = np.column_stack([np.linalg.qr(U / shape[:, None])[0], r / shape])
     U = U * shape[:, None]
@@ -105,7 +106,7 @@ def assess(r: np.ndarray, J: np.ndarray, gaps: np.ndarray, size: np.ndarray, spe
     doubt = weights @ (logs - weights @ logs) ** 2
     shrink = np.sqrt(np.exp(weights @ logs) / (np.diag(covariance) + 1e-300))
     covariance *= np.outer(shrink, shrink)  # to the geometric mean, which doubt is centred on
-    blind = np.linalg.norm(Vt[~seen], axis=0) > 1e-3
+    blind = (np.linalg.norm(Vt[~seen], axis=0) > 1e-3) | (spare < 1)  # or no noise is left to see
     rise = np.diag(covariance) / (np.sum(inverse**2, axis=1) + 1e-300)
     best = 0 if weights[0] > 0.5 else 1 + int(np.argmax(weights[1:]))
     share, memory, _ = kinds[best]
@@ -116,7 +117,7 @@ def assess(r: np.ndarray, J: np.ndarray, gaps: np.ndarray, size: np.ndarray, spe
         covariance,
         blind,
         freedom=2 / (2 / freedom + doubt),
-        rise=np.where(blind, variances[best], rise),
+        rise=np.where(blind, variances[best] if spare > 0 else np.inf, rise),
         sd=np.sqrt(variances[best]) * shape,
         links=links,
         shocks=(shocks - shocks.mean()) / (shocks.std() or 1),

@@ -37,7 +37,7 @@ class Observer:
         else:
             known, lower = list(states), {state.lower(): state for state in states}
             named = [label if label in states else lower.get(label.lower()) for label in labels]
-            default = named if named and all(named) else states
+            default: Any = named if named and all(named) else states
             wanted = np.atleast_1d(default if observe is None else observe).tolist()
         if unknown := [name for name in wanted if name not in known]:
             raise ValueError(f"observe names {unknown[0]!r}, but can only use {', '.join(known)}")
@@ -47,7 +47,9 @@ class Observer:
         self.seen = [sympy.sympify(e) for e in (seen if isinstance(seen, list | tuple) else [seen])]
         self.labels = [str(e) for e in self.seen]
         # The state that each column shows as it is, if any.
-        self.direct = [states.index(label) if label in states else None for label in self.labels]
+        self.direct: Any = [
+            states.index(label) if label in states else None for label in self.labels
+        ]
         if len(self.seen) != k:
             raise ValueError(
                 f"data has {k} column(s), but needs one for each of {', '.join(self.labels)}; say "

@@ -87,7 +87,7 @@ def pose(
         if i is not None and s
     }
     for name, series in records[0].inputs.items():
-        sizes[name] = float(np.abs(np.asarray(getattr(series, "values", 1.0))).max()) or 1.0
+        sizes[name] = float(series.values.abs().max().item()) or 1.0
 
     histories, ties, anchors = [], {}, {}
     for i, (record, given) in enumerate(zip(records, history, strict=True)):

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .residuals import View
+
 if TYPE_CHECKING:
     from .result import Result
 
@@ -41,9 +43,7 @@ def notes(result: "Result") -> list[str]:
             f"The residuals are correlated over about {float(f'{noise.memory:.2g}'):g}"
             f"{unit or ' time units'}. The errors allow for that, but not for a wrong model."
         )
-        opening = problem.view().gather(
-            lambda s: s.record.t[s.row] < s.record.t0 + 2 * problem.pace
-        )
+        opening = View(problem).gather(lambda s: s.record.t[s.row] < s.record.t0 + 2 * problem.pace)
         guessed = any(getattr(history, "guessed", False) for history in problem.histories)
         if guessed and result.misfit[opening].var() > 3 * result.misfit.var():
             said.append(

@@ -17,7 +17,8 @@ from .box import Box
 from .noise import Noise, assess
 from .parallel import spread
 from .pose import check_names
-from .problem import SCALES, Problem, View
+from .problem import SCALES, Problem
+from .residuals import View
 from .search import Pool, descend, profile, total
 from .strategy import minima
 
@@ -43,7 +44,7 @@ class Result:
         self.unit = problem.records[0].clock.unit
         limits = zip(box.low.tolist(), box.high.tolist(), strict=True)
         self.bounds = dict(zip(self.free, limits, strict=True))
-        self.noise, self.misfit, self._curving = self._assess(problem.view())
+        self.noise, self.misfit, self._curving = self._assess(View(problem))
         errors = np.where(self.noise.blind, np.inf, np.sqrt(np.diag(self.noise.covariance)))
         self.stderr = dict.fromkeys(self.params, 0.0)
         self._errors = errors
@@ -96,7 +97,7 @@ class Result:
         box, best, errors = self.box, self.pool.z[0], self._errors
         reach = first = self.noise.quantile(level)[q] * errors[q] * np.array([-1, 1])
         if errors[q] < np.inf and np.any(errors > 0.01 * np.hypot(best, box.unit)):  # not linear
-            view, allowed = self.problem.view(), self.allowance(self.free[q], level)
+            view, allowed = View(self.problem), self.allowance(self.free[q], level)
             z, valley = np.array([best, best]), self.noise.covariance[q] / errors[q] ** 2
             for _ in range(5):
                 z[:, q] = np.clip(best[q] + reach, box.low[q], box.high[q])
@@ -142,7 +143,7 @@ class Result:
             box, rng = Box(problem, self.bounds), np.random.default_rng(self.seed)
             loss = minima(problem, box, z, rng, efforts=(1,))[1].loss.min(initial=np.inf)
         else:
-            loss = total(problem.view()(z, False)[0])[0]
+            loss = total(View(problem)(z, False)[0])[0]
         return float(loss - self.pool.loss[0]) if np.isfinite(loss) else None
 
     @cached_property
@@ -170,7 +171,7 @@ class Result:
     @cached_property
     def residuals(self) -> Any:
         """Data minus fit on the fitted scale, shaped like the data; a list for experiments."""
-        records, view = self.problem.records, self.problem.view()
+        records, view = self.problem.records, View(self.problem)
         tables = [np.full((r.shape[0], r.y.shape[1]), np.nan) for r in records]
         for shot, r in zip(view.shots, np.split(self.misfit, view.ends[:-1]), strict=True):
             tables[shot.source][shot.record.rows[shot.row], shot.column] = -r / shot.weight
@@ -180,7 +181,7 @@ class Result:
     @property
     def rms(self) -> float:
         """The root mean square of the residuals."""
-        weights = self.problem.view().gather(lambda shot: shot.weight)
+        weights = View(self.problem).gather(lambda shot: shot.weight)
         return float(np.sqrt(np.mean((self.misfit / weights) ** 2)))
 
     def _trace(self, t: Any, experiment: int, observed: bool) -> tuple[np.ndarray, ...]:
@@ -190,7 +191,7 @@ class Result:
             raise ValueError(f"t must be a 1-D array of finite times, but is {t}")
         times, back = np.unique(t, return_inverse=True)
         source = range(len(self.problem.records))[experiment]
-        shots = [shot for shot in self.problem.view().shots if shot.source == source]
+        shots = [shot for shot in View(self.problem).shots if shot.source == source]
         parts = np.split(times, np.searchsorted(times, [s.record.t[0] for s in shots[1:]]))
         pairs = [(shot, part) for shot, part in zip(shots, parts, strict=True) if len(part)]
         traces = [shot.trace(self.pool.z[0], part, observed) for shot, part in pairs]
@@ -214,7 +215,7 @@ class Result:
     ) -> tuple[np.ndarray, np.ndarray]:
         """(low, high) around `predict`, to first order; with `noise`, around new measurements."""
         t, x, variance = self._trace(t, experiment, observed or noise)
-        view, reach = self.problem.view(), self.noise.quantile(level).max()
+        view, reach = View(self.problem), self.noise.quantile(level).max()
         sd = self.noise.sd / view.gather(lambda shot: shot.weight)
         when = view.gather(lambda shot: shot.record.t[shot.row])
         ends = np.empty((2, *x.shape))
@@ -288,7 +289,7 @@ class Result:
 def _refit(
     problem: Problem, box: Box, starts: np.ndarray, noise: Noise, r: np.ndarray, seed: Any, n: int
 ) -> np.ndarray:
-    shift, view = r + noise.draw(np.random.default_rng(seed), n), problem.view()
+    shift, view = r + noise.draw(np.random.default_rng(seed), n), View(problem)
     pools = [descend(view, box, np.tile(z, (n, 1)), 25, 1e-7, shift=shift) for z in starts]
     winner = np.argmin([pool.loss for pool in pools], axis=0)
     return np.array([pool.z for pool in pools])[winner, np.arange(n)]

@@ -14,7 +14,8 @@ from scipy.optimize import least_squares
 from nddekit.progress import progress
 
 from .box import Box
-from .problem import Problem, View
+from .problem import Problem
+from .residuals import View
 
 BANDS = 12  # ranges of the delay
 
@@ -105,7 +106,7 @@ def explore(problem: Problem, box: Box, z: np.ndarray, effort: int, rng: Generat
     """One round of the search from the starts z and fresh draws. Its cost grows with `effort`."""
     size, starts = (12 + 4 * z.shape[1]) * effort, z
     for fraction in problem.horizons():
-        view = problem.view(fraction, effort)
+        view = View(problem, fraction, effort)
         # Far into a long record no fresh draw stays in step with the data.
         share = min(1.0, 60 * problem.pace / (fraction * problem.span))
         if share > 0.3 or z is starts:
@@ -141,7 +142,7 @@ def profile(
     problem: Problem, box: Box, known: np.ndarray, q: int, values: np.ndarray, rng: Generator
 ) -> Pool:
     """The best fit with parameter q pinned at each of `values`, given some `known` minima."""
-    rough, n = problem.view(effort=2), len(values)
+    rough, n = View(problem, effort=2), len(values)
 
     def best_of(*starts: np.ndarray) -> np.ndarray:
         z = np.concatenate(starts)
@@ -153,4 +154,4 @@ def profile(
     z = best_of(nearest, box.draw(rng, n, 1), box.draw(rng, n, 1))
     for _ in progress(range(3), "profile"):  # a good fit spreads to its neighbours
         z = best_of(z, np.roll(z, 1, axis=0), np.roll(z, -1, axis=0))
-    return descend(problem.view(), box, z, 5, 1e-5, pinned=q)
+    return descend(View(problem), box, z, 5, 1e-5, pinned=q)

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from nddekit.progress import progress
 from nddekit.errors import SolveError
+from nddekit.progress import progress
 
 from .box import Box
+from .history import Spline
 from .noise import RESOLUTION
-from .problem import LOSSES, Problem, View
+from .problem import LOSSES, Problem
+from .residuals import View
 from .search import Pool, descend, explore, polish, thin, total
 
 
@@ -21,7 +23,7 @@ def estimate(problem: Problem, box: Box, rng: Generator, local: bool) -> tuple[P
         if problem.reach == 0 or problem.segment is None:
             problem = replace(problem, reach=problem.farthest(box.low, box.high))
         if local:
-            pool = polish(problem.view(), box, starts[0]).best()
+            pool = polish(View(problem), box, starts[0]).best()
         else:
             problem, pool = minima(problem, box, starts, rng, may_cut=True)
         if not len(pool.z):
@@ -35,10 +37,10 @@ def estimate(problem: Problem, box: Box, rng: Generator, local: bool) -> tuple[P
         starts, before = pool.z[:4], pool.loss[0]
     for _ in range(2 if problem.gains.size > 1 or problem.loss in LOSSES else 0):
         problem = reweigh(problem, pool.z[0])
-        pool = descend(problem.view(), box, pool.z, 15, 1e-6).best()
+        pool = descend(View(problem), box, pool.z, 15, 1e-6).best()
 
     # Among equals, as when the model has a symmetry, take the one nearest the user's start.
-    view = problem.view()
+    view = View(problem)
     equal = pool.loss <= pool.loss[0] * (1 + 1e-5) + view.ends[-1] * RESOLUTION**2
     distance = np.linalg.norm(box.squash(pool.z) - box.squash(box.start), axis=1)
     first = np.argmin(np.where(equal, distance, np.inf))
@@ -64,11 +66,15 @@ def minima(
     efforts: tuple[int, ...] = (1, 2, 4, 8, 16),
 ) -> tuple[Problem, Pool]:
     """Search with doubling effort, until only white noise is left or more effort finds no more."""
-    view, pool = problem.view(), Pool(starts[:0], np.zeros(0))
+    view, pool = View(problem), Pool(starts[:0], np.zeros(0))
     for effort in progress(efforts, "searching"):
         before = pool.loss.min(initial=np.inf)
         found = finish(view, box, explore(problem, box, starts, effort, rng))
-        pool = thin(Pool(*map(np.concatenate, zip(pool, found, strict=True))), box, 24, rng)
+        parts = [pool, found]
+        if len(pool.z):  # corners of an input, and misfit, put small dents in a valley's floor
+            nearby = box.squash(pool.z[0]) + rng.normal(0, 0.03, (4, len(box.low)))
+            parts.append(descend(view, box, box.unsquash(nearby), 10, 1e-6))
+        pool = thin(Pool(*map(np.concatenate, zip(*parts, strict=True))), box, 24, rng)
         if not len(pool.z):
             continue
         left, white = verdict(view, pool.z[0])
@@ -90,6 +96,8 @@ def finish(view: View, box: Box, rough: Pool) -> Pool:
         return rough
     m = view.ends[-1]
     slack = 1.3 + 20 / max(m - rough.z.shape[1], 1)
+    if any(isinstance(shot.history, Spline) for shot in view.shots):
+        slack *= 2  # the rough loss took the noisy data for the history
     close = rough.loss < slack * rough.loss[0] + 1e-3 * min(m, 400)
     return descend(view, box, rough.z[close][:10], 25, 1e-6)
 
@@ -97,6 +105,8 @@ def finish(view: View, box: Box, rough: Pool) -> Pool:
 def verdict(view: View, z: np.ndarray) -> tuple[float, bool]:
     """The share of the data's variance that z leaves unexplained, and whether that looks white."""
     r = view(z[None], False)[0][0]
+    if view.problem.loss in LOSSES:
+        r = np.clip(r, *np.median(abs(r)) * np.array([-4, 4]))
     linked = np.isfinite(view.gaps)
     white = len(r) >= 30 and r[1:] @ (linked * r[:-1]) < 2 * (r @ r) / np.sqrt(len(r))
     return float(np.mean(r**2)), bool(white)
@@ -110,7 +120,7 @@ def segmented(
     A short segment that starts from the data cannot drift out of step, so its loss has few
     minima. That makes its best fit a good start for any long record.
     """
-    pace, view, z = problem.pace, problem.view(), pool.z[:1]
+    pace, view, z = problem.pace, View(problem), pool.z[:1]
     states = range(len(problem.equation.states))
     if problem.span < 30 * pace or not all(i in problem.observer.direct for i in states):
         return None, z[:0]
@@ -123,7 +133,7 @@ def segmented(
         return None, z
     reach = 1.25 * problem.farthest(z[0])
     cut = replace(problem, reach=reach, segment=max(min(1 / rate, 15 * pace), reach))
-    gain = verdict(cut.view(), z[0])[0] / verdict(view, pool.z[0])[0]
+    gain = verdict(View(cut), z[0])[0] / verdict(view, pool.z[0])[0]
     return (cut if white or gain < (0.8 if rate * problem.span > 10 else 0.3) else None), z
 
 
@@ -142,7 +152,7 @@ def divergence(view: View, z: np.ndarray) -> float:
 
 def reweigh(problem: Problem, z: np.ndarray) -> Problem:
     """Weigh each series by its own scatter about the fit, and set a robust loss's cutoff."""
-    view = problem.view()
+    view = View(problem)
     r, gains = view.raw(z[None], False)[0, 0], problem.gains.copy()
 
     def scatter(r: np.ndarray) -> float:

@@ -39,7 +39,7 @@ def curves(result: "Result", ax: Axes | None = None, column: int | None = None) 
     for e, k, style in series:
         record = result.problem.records[e]
         t = np.linspace(min(record.t0, record.t[0]), record.t[-1], 2000)
-        line = role("estimate", **{"label": "fit, with 95% band", **style})
+        line = role("estimate", zorder=4, **{"label": "fit, with 95% band", **style})
         low, high = result.band(t, experiment=e, observed=True)
         ax.plot(
             record.t, record.y[:, k], **role("data", **style | {"label": None if style else "data"})
@@ -85,7 +85,7 @@ def overview(result: "Result") -> Figure:
     columns = sorted({k for _, k, _ in _columns(result, None)})[:8]
     figure, unused = subplots(figsize=(9, 3 + 2.4 * len(columns)))
     unused.remove()
-    layout = [[k, k] for k in columns] + [["residuals", "profile"]]
+    layout: Any = [[k, k] for k in columns] + [["residuals", "profile"]]
     with mpl.rc_context(STYLE):
         panels = figure.subplot_mosaic(layout)
         for k in columns:
