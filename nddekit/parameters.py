@@ -81,8 +81,9 @@ def borrowed(named: Mapping[str, Tensor]) -> Iterator[None]:
 
 
 def knobs(model: Any, history: Any = None) -> list[str]:
-    """Names of the numbers worth a slider: the delays, then whatever stands alone."""
+    """Names of the numbers worth a slider: the delays, then single ones outside layers."""
     alone = [name for name, tensor in tensors(model, history).items() if tensor.numel() == 1]
+    alone = [name for name in alone if not name.endswith((".weight", ".bias"))]
     return list(dict.fromkeys(delays(model) + alone))
 
 

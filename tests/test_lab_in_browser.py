@@ -54,21 +54,23 @@ def test_the_controls_act_during_training():
         def shows(text):
             expect(status).to_contain_text(text, timeout=PATIENCE)
 
-        shows("Paused · epoch 20 ")
+        shows("Paused · epoch 60 ")
+        lab.get_by_role("button", name="Reset").click()
+        shows("Ready · epoch 0 ")
         before, first_picture = read(), picture.screenshot()
         drag(page, rate, 0.0)  # to 0.0001, so that the run cannot finish before a slow browser acts
         lab.get_by_role("button", name="Start").click()
         shows("Training")
         slow = after(10)
         assert slow["loss"] < before["loss"]
-        assert abs(slow["τ"] - before["τ"]) < 3e-4 * (slow["epoch"] - 20) + 1e-3
+        assert abs(slow["τ"] - before["τ"]) < 3e-4 * slow["epoch"] + 1e-3
 
         drag(page, delay, 5 / 6)  # to 5, across the ridge
         shows(re.compile(r"Training.*τ = (4\.9|5(\.0| ))"))
         dragged = after(20)
         assert dragged["τ"] == pytest.approx(5, abs=0.15)
         drag(page, rate, 0.4)  # to 0.01
-        shows(re.compile(r"r = 0\.[0-8]"))  # from 1.14: out of reach at the old rate
+        shows(re.compile(r"a = ([02]|1\.[0-59])"))  # from 1.75: out of reach at the old rate
         assert read()["loss"] < dragged["loss"]
 
         lab.get_by_role("button", name="Pause").click()

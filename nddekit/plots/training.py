@@ -48,7 +48,7 @@ def portrait(
 def losses(record: "Record", ax: Axes | None = None, **look: Any) -> Axes:
     """Draw the loss by epoch. `look` goes to ``ax.plot``."""
     ax = axes(ax)
-    ax.semilogy(record.loss, **role("estimate", **look))
+    ax.semilogy(record.loss, **role("estimate", **{"label": "loss"} | look))
     ax.set(xlabel="epoch", ylabel="loss $J$")
     return ax
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.artist import Artist
 
 from nddekit import parameters, plots
 from nddekit.objective import as_float64
+from nddekit.plots.style import STYLE
 from nddekit.solver import solve
 from nddekit.widgets.live import LiveFigure, follow
 
@@ -21,6 +23,7 @@ def reach(value: float, is_delay: bool) -> tuple[float, float]:
     return min(0.0, 3 * value), max(0.0, 3 * value)
 
 
+@rc_context(STYLE)
 def explore(
     model: Any,
     history: Any = 1.0,

@@ -4,24 +4,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.artist import Artist
 from PIL import Image
 
 from nddekit import plots
 from nddekit.landscapes import Landscape
+from nddekit.plots.style import STYLE
 from nddekit.plots.training import TERRAIN, TRUTH
 from nddekit.training import Training
 from nddekit.widgets.live import Screen, follow
 
-CURVES = 4  # states that are drawn
-
-
-def _strands(t: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Several states as one broken line."""
-    rows = x.reshape(len(t), -1).T[:CURVES]
-    ends = np.full((len(rows), 1), np.nan)
-    return np.tile(np.append(t, np.nan), len(rows)), np.hstack([rows, ends]).ravel()
+CURVES = 4  # measured states that are drawn
 
 
 class _Ground(Artist):
@@ -46,51 +40,55 @@ class _Ground(Artist):
 class Panels:
     """Draws a `Training`. `ranges` names the delay, and perhaps a second axis for the landscape."""
 
+    @rc_context(STYLE)
     def __init__(self, training: Training, ranges: dict[str, Any], truth: dict[str, float]) -> None:
         self.training, self.t = training, training.objective.t.numpy()
         figure, unused = plots.subplots(live=True, figsize=(9.4, 5.2))
         unused.remove()
-        with plots.style.mpl.rc_context(plots.style.STYLE):
-            self.ax = ax = figure.subplot_mosaic("FFM;LTA", height_ratios=[1.25, 1])
-            labels = [plots.text(plots.symbol(name)) for name in ranges]
-            ax["F"].set(title="Fit", xlabel="time $t$", ylabel="$x(t)$")
-            ax["M"].set(title="Landscape (darker is lower)", xlabel=labels[0])
-            ax["L"].set(title="Loss $J$", xlabel="epoch", yscale="log", ylim=(1, 10))
-            ax["L"].minorticks_off()
-            ax["T"].set(title=f"{labels[0]} by epoch", xlabel="epoch")
-            ax["A"].set(title=r"Adjoint $\lambda(t)$ / max $|\lambda|$", xlabel="time $t$")
-            ax["A"].set(xlim=self.t[[0, -1]], ylim=(-1.1, 1.1))
-            data = plots.array(training.objective.data)
-            ax["F"].plot(*_strands(self.t, data), **plots.role("data"))
-            ax["F"].set(
-                xlim=self.t[[0, -1]], ylim=follow((0, 0), data.reshape(len(data), -1)[:, :CURVES])
-            )
-            looks = {
-                "F": plots.role("estimate", label="model"),
-                "M": plots.role("estimate", lw=1.5),
-                "L": plots.role("estimate"),
-                "T": plots.role("delay"),
-                "A": plots.role("adjoint"),
-            }
-            self.lines = {key: ax[key].plot([], [], **look)[0] for key, look in looks.items()}
-            (self.here,) = ax["M"].plot(
-                [], [], **plots.role("estimate", marker="o", mec="k", zorder=5)
-            )
-            ax["F"].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
-            self.ground: Any
-            if len(ranges) == 2:
-                ax["M"].set_ylabel(labels[1])
-                self.ground = ax["M"].add_artist(_Ground())
-            else:
-                ax["M"].set(title="Landscape", ylabel="loss $J$", yscale="log", ylim=(1, 10))
-                ax["M"].minorticks_off()
-                (self.ground,) = ax["M"].plot([], [], color="#555555", lw=1.5, zorder=1)
-            self.marks = []
-            if truth:
-                ax["T"].axhline(truth[next(iter(ranges))], **plots.role("truth", lw=1, ls=":"))
-                self.marks = ax["M"].plot(*(truth[k] for k in ranges), **TRUTH)
+        self.ax = ax = figure.subplot_mosaic("FFM;LTA", height_ratios=[1.25, 1])
+        labels = [plots.text(plots.symbol(name)) for name in ranges]
+        ax["F"].set(title="Fit", xlabel="time $t$", ylabel="$x(t)$")
+        ax["M"].set(title="Landscape (darker is lower)", xlabel=labels[0])
+        ax["L"].set(title="Loss $J$", xlabel="epoch", yscale="log", ylim=(1, 10))
+        ax["L"].minorticks_off()
+        ax["T"].set(title=f"{labels[0]} by epoch", xlabel="epoch")
+        ax["A"].set(title=r"Adjoint $\lambda(t)$ / max $|\lambda|$", xlabel="time $t$")
+        ax["A"].set(xlim=self.t[[0, -1]], ylim=(-1.1, 1.1))
+        data = plots.array(training.objective.data).reshape(len(self.t), -1)
+        self.states = np.flatnonzero(np.isfinite(data).any(0))[:CURVES]
+        ax["F"].plot(*self._strands(self.t, data), **plots.role("data"))
+        low, high = follow((0, 0), data[:, self.states])
+        ax["F"].set(xlim=self.t[[0, -1]], ylim=(low - (high - low) / 8, high + (high - low) / 8))
+        looks = {
+            "F": plots.role("estimate", label="model"),
+            "M": plots.role("estimate", lw=1.5),
+            "L": plots.role("estimate"),
+            "T": plots.role("delay"),
+            "A": plots.role("adjoint"),
+        }
+        self.lines = {key: ax[key].plot([], [], **look)[0] for key, look in looks.items()}
+        (self.here,) = ax["M"].plot([], [], **plots.role("estimate", marker="o", mec="k", zorder=5))
+        ax["F"].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
+        self.ground: Any
+        if len(ranges) == 2:
+            ax["M"].set_ylabel(labels[1])
+            self.ground = ax["M"].add_artist(_Ground())
+        else:
+            ax["M"].set(title="Landscape", ylabel="loss $J$", yscale="log", ylim=(1, 10))
+            ax["M"].minorticks_off()
+            (self.ground,) = ax["M"].plot([], [], color="#555555", lw=1.5, zorder=1)
+        self.marks = []
+        if truth:
+            ax["T"].axhline(truth[next(iter(ranges))], **plots.role("truth", lw=1, ls=":"))
+            self.marks = ax["M"].plot(*(truth[k] for k in ranges), **TRUTH)
         self.screen = Screen(figure)
         self.set_ranges(ranges)
+
+    def _strands(self, t: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The measured states as one broken line."""
+        rows = x.reshape(len(t), -1).T[self.states]
+        ends = np.full((len(rows), 1), np.nan)
+        return np.tile(np.append(t, np.nan), len(rows)), np.hstack([rows, ends]).ravel()
 
     def set_ranges(self, ranges: dict[str, Any]) -> None:
         """Set the limits of the landscape and of the delay."""
@@ -123,10 +121,10 @@ class Panels:
             times = np.linspace(times[0], times[-1], 300)
             with torch.no_grad():
                 x = solution(times)
-        self.lines["F"].set_data(*_strands(times, plots.array(x)))
+        self.lines["F"].set_data(*self._strands(times, plots.array(x)))
         if solution.run.one_mesh:
             mesh, costate = map(plots.array, solution.costate())
-            mesh, adjoint = _strands(mesh, -costate)
+            mesh, adjoint = self._strands(mesh, -costate)
             self.lines["A"].set_data(mesh, adjoint / (np.nanmax(np.abs(adjoint)) or 1))
         epochs = np.arange(len(loss))
         self.lines["L"].set_data(epochs, loss)
