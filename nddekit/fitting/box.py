@@ -119,6 +119,7 @@ class Box:
     def widen(self, z: np.ndarray) -> bool:
         """Move those of our own bounds that z sits on, and say whether there were any."""
         low, high = self.touched(z) & self.ours
+        high |= self.ours[1] & self.lag & (z > 0.7 * self.high)  # leave room for its interval
         low, high = low & ~self.lag, high & ~(self.lag & (self.high >= self.span))
         self.low = np.where(low, ROOM * self.low, self.low)
         wider = np.where(self.lag, np.minimum(2 * self.high, self.span), ROOM * self.high)

@@ -52,7 +52,8 @@ class Result:
         self.stderr.update(zip(self.free, errors.tolist(), strict=True))
         for q in box.delays:  # on a plateau, the curvature at the estimate means nothing
             low, high = self.interval(self.free[q])
-            if high == box.high[q] and high - low > (high - box.low[q]) / 2:
+            cramped = high - pool.z[0, q] < 5 * errors[q] < abs(pool.z[0, q])  # by tight bounds
+            if high == box.high[q] and high - low > (high - box.low[q]) / 2 and not cramped:
                 self.stderr[self.free[q]] = np.inf
 
     def _named(self, z: np.ndarray) -> dict[str, float]:
