@@ -43,7 +43,8 @@ def reflection(layer: NeuralDDE) -> float:
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        loss = (layer(x) + x).square().mean().log()
+        decay = 0.03 * sum(p.square().sum() for p in layer.parameters())  # or the field grows stiff
+        loss = (layer(x) + x).square().mean().log() + decay
         loss.backward()
         return loss
 
