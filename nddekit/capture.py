@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_CORNERED = ["relu", "leaky_relu", "prelu", "relu6", "hardtanh", "abs", "where", "max", "min"]
+_CORNERED += ["maximum", "minimum", "clamp", "clamp_min", "clamp_max", "clip"]
 _Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -30,6 +32,7 @@ class _Survey(_Substitute):
 
     def __init__(self) -> None:
         super().__init__(self.note)
+        self.names: set[str] = set()
         self.made: dict[int, Tensor] = {}
         self.given: dict[int, tuple[Tensor, int]] = {}
 
@@ -39,6 +42,7 @@ class _Survey(_Substitute):
         return x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(getattr(func, "__name__", "").strip("_"))
         result = super().__torch_function__(func, types, args, kwargs)
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, Tensor) and id(x) not in self.given:
@@ -48,6 +52,13 @@ class _Survey(_Substitute):
 
 def _version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
+
+
+def reads_first(function: Callable[..., Tensor], *args: Tensor) -> bool:
+    """Whether a call does anything with its first argument."""
+    with torch.no_grad(), _Survey() as survey:
+        function(*args)
+    return id(args[0]) in survey.given
 
 
 class Watcher:
@@ -61,6 +72,8 @@ class Watcher:
     ----------
     random, stateful : bool
         Whether the function draws random numbers, and whether it writes to tensors that it keeps.
+    cornered : bool
+        Whether it uses an operation with a corner, such as ReLU.
     bytes : int
         About how much memory the graph of one call holds.
     """
@@ -69,7 +82,7 @@ class Watcher:
         self.function = function
         self.leaves: list[Tensor] = []
         self.originals: list[Tensor] = []
-        self.random = self.stateful = self._probed = False
+        self.random = self.stateful = self.cornered = self._probed = False
         self.bytes = 0
         self._nodes: set[Any] = set()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -116,6 +129,7 @@ class Watcher:
         with torch.no_grad(), survey:
             self.function(*args).clone()
         self.bytes = 2000 + sum(1000 + x.numel() * x.element_size() for x in survey.made.values())
+        self.cornered |= not survey.names.isdisjoint(_CORNERED)
         self.stateful |= any(_version(x) != old for x, old in survey.given.values())
         known = {*self._stand_ins, *map(id, self.originals), *map(id, args)}
         outside = [x for key, (x, _) in survey.given.items() if key not in known]

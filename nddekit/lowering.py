@@ -78,6 +78,13 @@ class Lowered:
         self._known: dict[sympy.Basic, sympy.Expr] = {traced.t: T}
         self._known |= {symbol(key): self._place(-1, i) for i, key in enumerate(traced.defaults)}
         self.rhs = [self._lower(part) for part in traced.rhs]
+        # Whether t enters in a way that could make a brief pulse, unlike t², 1 / t or sin(t).
+        self.pulsed = any(
+            part.has(T)
+            and not isinstance(part, (Select, sympy.sin, sympy.cos))
+            and part.args[0] != T
+            for part in sympy.Tuple(*self.rhs).atoms(sympy.Function, sympy.Pow)
+        )
         switches = [kind for kind in (JUMP, CORNER) if any(j.source == kind for j in self.lookups)]
         self.sources = [*traced.inputs, *switches, STATE]
 

@@ -260,7 +260,9 @@ class Simulator:
         if params.shape[1] != len(self.equation.parameters) or len(coef) != len(past.table) - 1:
             raise ValueError("The parameters or the past do not have the equation's shape.")
         arrays = Arrays(params, *self.inputs, past.table, coef, start, NO_TIMES)
-        batch = Batch(self.equation, self.options, (self.t[0], self.t.max()), arrays)
+        span = self.t[0], self.t.max()
+        options = self.options.watchful(span) if self.equation.lowered.pulsed else self.options
+        batch = Batch(self.equation, options, span, arrays)
         batch.seeds, batch.tangent_rtol = seeds, self.tangent_rtol
         values = np.empty((len(self.t), size, lanes * d))
         batch.run(SOLVE, self.t, values)

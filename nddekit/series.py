@@ -104,7 +104,7 @@ class Series:
 
 def _evaluate(table: np.ndarray, coef: Tensor, s: Tensor, piece: np.ndarray) -> Tensor:
     left, width = s.new_tensor(table[piece, LEFT]), s.new_tensor(table[piece, WIDTH])
-    theta = ((s - left) / width).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
+    theta = ((s - left) / width).clamp(min=0).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
     terms = coef[torch.as_tensor(piece)].unbind(s.ndim)
     value = terms[-1]
     for term in terms[-2::-1]:

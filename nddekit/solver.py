@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from . import native, tensor_run
 from .arrays import as_times, check_output
@@ -60,7 +61,7 @@ def solve(
         False lets fixed steps ignore breakpoints. A sequence adds times to stop on, such as
         corners in a field's dependence on t.
     max_step
-        The longest step. Set it if a brief pulse in t could fall between the steps.
+        The longest step. Set it for a smooth pulse in t that lasts under 1% of the span.
     max_steps
         By default 2,000,000 for an equation and 100,000 for a `DDE`.
     on_failure : "raise" or "nan"
@@ -79,6 +80,11 @@ def solve(
     >>> round(x.item(), 6), round(model.delays.grad.item(), 6)
     (-0.375, -0.5)
     """
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "solve supports neither forward-mode autograd nor torch.func. Use backward() or "
+            "torch.autograd.grad, and give tensors a batch axis in place of vmap."
+        )
     times = as_times(t, "t", 2)
     span = times.item(0), times.item(-1)
     if gradient not in ("adjoint", "backprop"):
@@ -94,6 +100,8 @@ def solve(
     if isinstance(model, EquationModel):
         limit = native.MAX_STEPS if max_steps is None else max_steps
         chosen = _feasible(settings(native.EPS, limit, *options), span)
+        if model.equation.lowered.pulsed:
+            chosen = chosen.watchful(span)
         accuracy = rtol or default_rtol(native.EPS)
         run = EquationRun(
             model, history, x0, inputs, span, chosen, stops, accuracy, on_failure == "nan"
@@ -117,6 +125,8 @@ def solve(
     check_output(len(times) * problem.shape.numel())
     limit = tensor_run.MAX_STEPS if max_steps is None else max_steps
     chosen = _feasible(settings(torch.finfo(problem.dtype).eps, limit, *options), span)
+    if dt is None and problem.dtype is torch.float64 and problem.reads_time():
+        chosen = chosen.watchful(span)
     if backprop:
         return Solution(backprop_dde(problem, times, chosen, stops), times)
     return Solution(tensor_run.TensorRun(problem, span, chosen, stops), times)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import errors
 from .arrays import as_tensor, check_output
-from .capture import Watcher
+from .capture import Watcher, reads_first
 from .dde import DDE
 from .engine import work
 from .engine.adjoint import refine, sweep
@@ -73,6 +73,11 @@ class Problem:
             raise ValueError(f"x0 has the shape {shapes}. They must match.") from None
         coef = coef.reshape(*coef.shape[:2], *[1] * (len(shape) - start.ndim), *start.shape)
         return Past(past.table, coef.expand(-1, -1, *shape), start).jumping_to(x0.expand(shape))
+
+    def reads_time(self) -> bool:
+        """Whether the field depends on t itself."""
+        z = [self.used.start.detach().clone() for _ in range(1 + len(self.lags))]
+        return reads_first(self.field, z[0].new_tensor(self.t0), *z)
 
     def field(self, t: Tensor, *z: Tensor) -> Tensor:
         """The user's field, with its result checked."""
@@ -165,7 +170,7 @@ class TensorRun(Run):
                 "controlled. Call eval() on it, or take fixed steps with method='rk4' and dt."
             )
         self.witness = args, value.detach().clone()
-        w.call = watcher
+        w.call, w.cornered = watcher, watcher.cornered and w.dtype is torch.float64
         if not (watcher.random or watcher.stateful):  # then a call can be repeated
             w.keeps = (KEPT_BYTES if len(w.shape) < 3 else KEPT_IMAGE_BYTES) / watcher.bytes
             w.forgetful = w.dt > 0 and (w.end - w.start) / w.dt * w.stages > w.keeps

@@ -138,3 +138,10 @@ def test_delays_given_one_by_one_stay_live():
 def test_bad_fields(field, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nk.solve(nk.DDE(field, 1.0), [1.0, 2.0], [0, 1])
+
+
+def test_a_corner_does_not_spoil_the_gradient():
+    # x = e^t / 2 until it reaches c, and then rises at the rate c.
+    c = leaf(1.0)
+    nk.solve(nk.DDE(lambda t, x: x - torch.relu(x - c)), 0.5, [0, 2]).x[-1].backward()
+    assert c.grad.item() == approx(2 - math.log(2), abs=1e-5)

@@ -140,3 +140,17 @@ def test_rounding_near_zero_does_not_stall_the_solver():
 
     solution = nk.solve(cancelling(), [1.0, 1.0, 1e-10], [0, 200])
     assert solution.steps < 3000 and solution.x[-1, 1:].abs().max() < 1e-11
+
+
+def test_a_pulse_is_not_stepped_over(kind):
+    model = nk.DDE(lambda t, x: torch.exp(-400 * (t - 7) ** 2))
+    if kind == "equation":
+        model = nk.equation(lambda t, x: sympy.exp(-400 * (t - 7) ** 2))()
+    assert nk.solve(model, 0.0, [0, 10]).x[-1].item() == approx(math.sqrt(math.pi) / 20)
+
+
+def test_forward_mode_and_functional_transforms_raise(basic):
+    with pytest.raises(NotImplementedError), torch.autograd.forward_ad.dual_level():
+        nk.solve(basic(), 1.0, [0, 1])
+    with pytest.raises(NotImplementedError):
+        torch.func.grad(lambda c: nk.solve(basic(), c, [0, 1]).x.sum())(torch.ones(()))

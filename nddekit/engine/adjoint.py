@@ -16,7 +16,9 @@ from .past import powers, unlook, unsample
 from .tableaus import TERMS
 from .work import IMPLICIT, INTERRUPTED, LAG_SLOT, OK, UNRESOLVED, Bank, Work, shared
 
-LOOSER = 200.0  # the estimate is of the fourth-order solution's gradient; the fifth's is better
+# The gradient's tolerance over rtol. The estimate is several times too high where f is smooth, as
+# it is of the fourth-order solution, but up to a hundred times too low at a corner of f.
+SMOOTH_SLACK, CORNERED_SLACK = 200.0, 10.0
 ROUNDS = 16
 
 
@@ -76,12 +78,15 @@ def excess(w: Work) -> float:
 
     An entry is judged by its largest value during the sweep, as it cancels to 0 at a minimum.
     """
+    tolerance = max(w.rtol, 1e-13) * SMOOTH_SLACK
+    if w.cornered:
+        tolerance = min(tolerance, max(w.rtol, 1e-8) * CORNERED_SLACK)
     costate = worst = 0.0
     for g in range(w.state_group, w.groups):
         costate = max(costate, w.summit[g])
     for g in range(w.groups):
         unit = w.unit[g] * (w.peak if w.peak > 0 else 1.0) if g < w.state_group else 1.0
-        w.allowed[g] = LOOSER * max(w.rtol, 1e-13) * (w.summit[g] + 1e-3 * unit * costate) + 1e-300
+        w.allowed[g] = tolerance * (w.summit[g] + 1e-3 * unit * costate) + 1e-300
         finite = math.isfinite(w.slip[g] + w.size[g])
         worst = max(worst, w.slip[g] / w.allowed[g] if finite else math.inf)
     return worst

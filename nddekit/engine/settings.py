@@ -23,6 +23,12 @@ class Settings(NamedTuple):
         """Write the settings into a `Work`."""
         _, w.dt, w.rtol, w.atol, w.noise, w.max_step, w.max_steps, w.tracking = self
 
+    def watchful(self, span: tuple[float, float]) -> "Settings":
+        """With steps too short to pass over a pulse in t, which error control would never see."""
+        if self.dt or self.max_step < math.inf:
+            return self
+        return self._replace(max_step=(span[1] - span[0]) / min(100, self.max_steps / 2))
+
 
 def _positive(name: str, value: float) -> float:
     if not 0 < float(value) < math.inf:

@@ -140,7 +140,7 @@ class Work:
     paced: int  # steps since `pace_time`
     pace_time: float
     # A population can fall to 1e-50 and recover, so a positive value keeps STRICT times rtol below
-    # the absolute tolerance. This counts down to 0, which ends that, as errors prove to be rounding.
+    # the absolute tolerance. That ends when this counts down to 0, as errors prove to be rounding.
     strict: int
     peak: float  # the largest |x| so far
 
@@ -149,6 +149,7 @@ class Work:
     kbar: Bank
     zbar: Bank
     costate: Bank  # of the step's new state, and of its last stage where the next step reused it
+    cornered: int  # whether f has corners that the steps do not stop on, as ReLU has
     tracing: int
     trace: Bank
     groups: int  # of gradient entries: first the parameters', then the state's
