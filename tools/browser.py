@@ -54,11 +54,12 @@ def server(home: Path) -> Iterator[dict]:
         process = subprocess.Popen(command, env=environment, stdout=sink, stderr=sink)
     try:
         deadline = time.monotonic() + 120
-        while "is running at" not in log.read_text():
+        info = home / f".runtime/jpserver-{process.pid}.json"
+        while not (info.exists() and info.read_text().rstrip().endswith("}")):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
             time.sleep(0.1)
-        yield json.loads((home / f".runtime/jpserver-{process.pid}.json").read_text())
+        yield json.loads(info.read_text())
     finally:
         process.terminate()
         process.wait()
