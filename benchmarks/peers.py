@@ -1,5 +1,7 @@
 """The other solvers, each set up to be as quick as its documentation allows."""
 
+import contextlib
+import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +11,12 @@ import numpy as np
 import symengine
 import torch
 import torchdde
+
+
+def compile_c(dde: Any) -> None:
+    """Compile in an empty folder, as jitcdde's setuptools would read our pyproject.toml."""
+    with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
+        dde.compile_C(simplify=False)
 
 
 class Jitcdde:
@@ -25,7 +33,7 @@ class Jitcdde:
             max_delay=max_delay,
             verbose=False,
         )
-        self.dde.compile_C(simplify=False)
+        compile_c(self.dde)
         self.tolerance = 1e-6
 
     def __call__(self, values: Sequence[float], history: float, times: np.ndarray) -> np.ndarray:

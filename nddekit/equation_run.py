@@ -14,7 +14,7 @@ from .arrays import as_array, as_tensor, check_output
 from .engine import kernel, work
 from .engine.settings import Settings
 from .equation import EquationModel
-from .history import as_past
+from .history import as_past, require_finite
 from .lowering import STATE
 from .native import NO_INPUTS, SMALL_MEMORY, Arrays, Batch, Workspace, input_pieces
 from .pieces import EARLIEST, Past
@@ -73,15 +73,16 @@ class EquationRun(Run):
     def prepare(self) -> None:
         """Lay the problem out as flat arrays, and note which tensors it came from."""
         d = len(self.equation.states)
-        if type(self.history) in (float, int) and self.x0 is None:  # the common case, without torch
-            past = Past.constant(np.array([float(self.history)] * d), self.span[0])
-        else:
-            past = self.past(self.reach)
         if (
-            not np.isfinite(as_array(past.start)).all()
-            or not np.isfinite(as_array(past.coef)).all()
+            isinstance(self.history, float | int)
+            and self.x0 is None
+            and math.isfinite(self.history)
         ):
-            raise ValueError("The history and x0 must be finite, but they hold NaN or infinity.")
+            past = Past.constant(
+                np.array([self.history] * d, float), self.span[0]
+            )  # spares torch's cost
+        else:
+            past = require_finite(self.past(self.reach))
         self.used = past
         table, coef = self.sources or (NO_INPUTS[0], NO_INPUTS[1][:, :, 0, 0])
         shapes = [past.start.shape[:-1], past.coef.shape[2:-1], coef.shape[2:]]

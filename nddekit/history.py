@@ -57,6 +57,13 @@ def as_past(
     return past.jumping_to(start)
 
 
+def require_finite(past: Past) -> Past:
+    """The same past, if it is finite."""
+    if not (past.start.isfinite().all() and past.coef.isfinite().all()):
+        raise ValueError("The history and x0 must be finite, but they hold NaN or infinity.")
+    return past
+
+
 def _continue(earlier: Solution, t0: float, reach: float, rtol: float, adaptive: bool) -> Past:
     """An earlier solution as a history, with its own history before it."""
     run = earlier.run

@@ -20,7 +20,7 @@ from .engine.forward import integrate
 from .engine.past import sample
 from .engine.settings import Settings, default_rtol
 from .engine.tensors import AdjointWork, TensorWork
-from .history import as_past
+from .history import as_past, require_finite
 from .pieces import Past
 from .solution import Run
 
@@ -49,8 +49,7 @@ class Problem:
             raise TypeError(f"The history is {start.dtype}. The solver needs float32 or float64.")
         if not start.numel():
             raise ValueError(f"The history has the shape {tuple(start.shape)}, so it is empty.")
-        if not (start.isfinite().all() and self.used.coef.isfinite().all()):
-            raise ValueError("The history and x0 must be finite, but they hold NaN or infinity.")
+        require_finite(self.used)
         self.shape, self.dtype = start.shape, start.dtype
 
     def past(self, reach: float) -> Past:
