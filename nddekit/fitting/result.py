@@ -52,7 +52,8 @@ class Result:
         self.stderr.update(zip(self.free, errors.tolist(), strict=True))
         for q in box.delays:  # on a plateau, the curvature at the estimate means nothing
             low, high = self.interval(self.free[q])
-            cramped = high - pool.z[0, q] < 5 * errors[q] < abs(pool.z[0, q])  # by tight bounds
+            cramped = high - pool.z[0, q] < 5 * errors[q] < abs(pool.z[0, q])
+            cramped &= high < problem.span and not box.ours[1, q]  # by the user's tight bound
             if high == box.high[q] and high - low > (high - box.low[q]) / 2 and not cramped:
                 self.stderr[self.free[q]] = np.inf
 
