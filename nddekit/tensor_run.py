@@ -157,7 +157,7 @@ class TensorRun(Run):
         self.wanted = [bool(w.taped) and x.requires_grad for x in self.tensors]
         self.inputs = list(itertools.compress(self.tensors, self.wanted))
         if not self.inputs:
-            w.graphs.clear()
+            w.forgetful, w.graphs = 1, {}
 
     def _first_call(self, *args: Tensor) -> Tensor:
         """Learn what kind of field this is, and so whether to keep its graphs."""

@@ -145,3 +145,9 @@ def test_a_corner_does_not_spoil_the_gradient():
     c = leaf(1.0)
     nk.solve(nk.DDE(lambda t, x: x - torch.relu(x - c)), 0.5, [0, 2]).x[-1].backward()
     assert c.grad.item() == approx(2 - math.log(2), abs=1e-5)
+
+
+def test_nothing_needs_a_gradient(gradient):
+    model = nk.DDE(lambda t, x, y: -y, torch.tensor(1.0))
+    x = nk.solve(model, 1.0, [0, 1.5], gradient=gradient).x
+    assert not x.requires_grad and x[-1].item() == approx(-0.375)

@@ -20,13 +20,21 @@ from .work import JIT, STRICT, Bank, Floats, Ints, Work
 # Up to this many numbers in a state, a CPU's time goes on calls and not on arithmetic. Banks are
 # then NumPy arrays, and the two busiest primitives are the compiled engine's own.
 SMALL = 4096
-_ON_ARRAYS = {
-    primitive.__name__: functools.partial(numba.njit(primitive, cache=True, **JIT), None)
-    for primitive in (compiled.mix, compiled.unmix)
-}
 _HINTS = get_type_hints(Work, include_extras=True)
 _SCALARS = {name: 0 for name, hint in _HINTS.items() if hint in (int, float)}
 _LISTS = [name for name, hint in _HINTS.items() if hint in (Floats, Ints)]
+
+
+@functools.cache
+def _on_arrays() -> dict[str, Callable[..., None]]:
+    """`mix` and `unmix`. Their signatures come in one order, so processes agree on the cache."""
+    signatures = [
+        (numba.none, real[:, ::1], numba.int64, weights, real[:, ::1], numba.int64)
+        for real in (numba.float32, numba.float64)
+        for weights in (real[::1], numba.types.UniTuple(numba.float64, TERMS))
+    ]
+    jit = numba.njit(signatures, cache=True, **JIT)
+    return {f.__name__: functools.partial(jit(f), None) for f in (compiled.mix, compiled.unmix)}
 
 
 def _padded(terms: np.ndarray) -> np.ndarray:
@@ -53,17 +61,14 @@ class TensorWork(Work):
         self.start, self.end = span
         self.room, self.lookups = self.max_steps, lookups
         self.shape, self.length = tuple(start.shape), start.numel()
-        self.dtype, self.device, self.tiny = (
-            start.dtype,
-            start.device,
-            1e8 * torch.finfo(start.dtype).tiny,
-        )
+        self.dtype, self.device = start.dtype, start.device
+        self.tiny = 1e8 * torch.finfo(start.dtype).tiny
         self.xp, self.zeros, self.array = self.library(start)
         tableau = METHODS[settings.method]
         self.stages, self.order, self.c = len(tableau.c), tableau.order, tableau.c.tolist()
         dense = tableau.dense
         if self.xp is np:
-            vars(self).update(_ON_ARRAYS)
+            vars(self).update(_on_arrays())
             dense = _padded(dense)
         self.a = list(self.array(tableau.a))
         self.dense, self.dense_t = self.array(dense), self.array(dense.T.copy())
