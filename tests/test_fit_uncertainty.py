@@ -110,7 +110,8 @@ def test_says_when_the_record_is_too_short_to_show_the_delay(size, bounds):
     t = np.linspace(0, 0.5, 21)
     result = nk.fit(feedback(), t, 1 - t + size * noise(0, t), history=1.0, bounds=bounds)
     assert "do not determine tau" in str(result) and "determine a" not in str(result)
-    assert result.stderr["tau"] == np.inf and result.interval("tau")[1] == result.bounds["tau"][1]
+    assert result.stderr["tau"] == np.inf
+    assert result.interval("tau")[1] == (bounds["tau"][1] if bounds else np.inf)
 
 
 def test_claims_nothing_from_as_many_points_as_parameters():

@@ -52,6 +52,7 @@ class Result:
         self.stderr.update(zip(self.free, errors.tolist(), strict=True))
         for q in box.delays:  # on a plateau, the curvature at the estimate means nothing
             low, high = self.interval(self.free[q])
+            high = min(high, box.high[q])
             cramped = high - pool.z[0, q] < 5 * errors[q] < abs(pool.z[0, q])
             cramped &= high < problem.span and not box.ours[1, q]  # by the user's tight bound
             if high == box.high[q] and high - low > (high - box.low[q]) / 2 and not cramped:
@@ -92,7 +93,10 @@ class Result:
         if (q, level) not in self._ends:
             self._ends[q, level] = self._walk(q, level)
         low, high = self._ends[q, level]
-        return float(good.min(initial=low)), float(good.max(initial=high))
+        low, high = good.min(initial=low), good.max(initial=high)
+        # No record rules out a delay longer than itself, unless the user's own bound does.
+        endless = self.box.lag[q] and self.box.ours[1, q] and high >= self.problem.span
+        return float(low), np.inf if endless else float(high)
 
     def _walk(self, q: int, level: float) -> np.ndarray:
         """Where the profile of parameter q crosses its allowance, on each side of the estimate."""
