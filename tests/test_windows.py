@@ -71,6 +71,8 @@ def test_learn_finds_the_delay_in_noise_whatever_the_units():
     assert result.notes == []
     assert np.sqrt(np.mean((result.forecast(t[550:])[:, 0] - x[550:]) ** 2)) < 0.15 * x.std()
     assert (result.history(t[:550])[:, 0].numpy() - x[:550]).std() < 0.03 * x.std()
+    jumbled = result.forecast(t[[560, 549, 560]])
+    np.testing.assert_allclose(jumbled, result.forecast(t[549:])[[11, 0, 11]], rtol=1e-12)
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -35,7 +35,6 @@ class Learned:
     rms: float  #: the error of forecasts over a window, in standard deviations of the data
     scan: tuple[np.ndarray, np.ndarray]  #: delays tried (m, k); slope variance unexplained (m,)
     notes: list[str]  #: reasons to doubt the delays
-    end: float  #: the time of the last sample
 
     @property
     def delays(self) -> np.ndarray:
@@ -44,11 +43,13 @@ class Learned:
 
     def forecast(self, t: Any, start: float | None = None) -> np.ndarray:
         """A free run from the data up to `start` (by default, all), as ``(len(t), d)``."""
-        start, t = self.end if start is None else start, np.array(t, dtype=float, ndmin=1)
-        if t[0] < start:
-            raise ValueError(f"t begins at {t[0]:g}, before {start:g}; give an earlier start=")
+        start = self.history.times[-1] if start is None else start
+        t = np.array(t, dtype=float, ndmin=1)
+        if t.min() < start:
+            raise ValueError(f"t begins at {t.min():g}, before {start:g}; give an earlier start=")
         with torch.no_grad():
-            return self.model(self.history, np.union1d(start, t))[-len(t) :].numpy()
+            span = [start, t.max() + self.model.options["dt"]]
+            return self.model.solve(self.history, span)(t).numpy()
 
     def __repr__(self) -> str:
         delays = ", ".join(f"{tau:.4g}" for tau in self.delays)
@@ -104,10 +105,11 @@ def learn(
         layer = search.refine(min(rivals, key=search.error))
     rms = search.error(layer)
     notes = search.doubts(layer.delays.detach(), rms, unit)
-    history = Series(given.t0 + samples.grid * unit, centre + samples.curve * scale, kind="cubic")
+    history = Series(
+        np.linspace(*given.ends, len(samples.grid)), centre + samples.curve * scale, kind="cubic"
+    )
     model = _in_units(layer, centre, scale, unit)
-    end = float(given.t0 + samples.grid[-1] * unit)
-    return Learned(model, history, rms, ((tried * unit).numpy(), unexplained.numpy()), notes, end)
+    return Learned(model, history, rms, ((tried * unit).numpy(), unexplained.numpy()), notes)
 
 
 class _Search:

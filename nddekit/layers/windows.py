@@ -15,7 +15,7 @@ GAP = 10  # median spacings without a sample, across which the curve is not trus
 
 
 class Samples:
-    """Checked samples, and `curve`, their smoothed values every `spacing` from the time `t0`."""
+    """Checked samples, and `curve`, their smoothed values every `spacing`. Time starts at 0."""
 
     def __init__(self, t: Any, data: Any) -> None:
         if not torch.is_tensor(t) and np.asarray(t).dtype.kind not in "iuf":
@@ -34,7 +34,7 @@ class Samples:
         seen = ~self.data.isnan().T
         if seen.sum(1).min() < 10:
             raise ValueError(f"every state needs at least 10 samples, not {seen.sum(1).tolist()}")
-        self.t0, self.t, self.span = float(t[0]), t - t[0], float(t[-1] - t[0])
+        self.ends, self.t, self.span = t[[0, -1]].tolist(), t - t[0], float(t[-1] - t[0])
         size = min(round(self.span / float(t.diff().median())) + 1, 8 * len(t))
         self.spacing = self.span / (size - 1)
         self.grid = torch.linspace(0, self.span, size, dtype=torch.float64)
@@ -47,7 +47,7 @@ class Samples:
         self.curve, self._lost = torch.stack(columns, 1), lost.cumsum(0)
 
     def __call__(self, s: Tensor) -> Tensor:
-        """The curve at the times ``t0 + s``, as ``(*s.shape, d)``."""
+        """The curve at the times `s`, as ``(*s.shape, d)``."""
         return interpolate(self.curve, s / self.spacing)
 
     def misfit(self) -> Tensor:
