@@ -4,8 +4,10 @@ import csv
 import io
 import os
 import re
+from datetime import datetime, time, timedelta
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 MAX_BYTES = 200_000_000
@@ -23,7 +25,7 @@ _NUMBER = {  # by decimal mark; the other mark, a no-break space or an apostroph
     )
     for mark, other in (".,", ",.")
 }
-_CLOCK = re.compile(r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?")
+_CLOCK = re.compile(r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?", re.IGNORECASE)
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _DATE = re.compile(
     rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d{{4}}[-/]\d\d|\d\d?[-. ]+{_MONTH}[-. ]+\d{{2,4}}"
@@ -41,6 +43,7 @@ def read(
     separator: str | None = None,
     decimal: str | None = None,
     dayfirst: bool | None = None,
+    clock: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> pd.DataFrame:
     """Read a CSV or Excel file of measurements.
@@ -59,6 +62,8 @@ def read(
     separator, decimal, dayfirst
         The character between cells, the decimal mark, and whether 01/02/2024 is 1 February.
         By default the file's own contents decide.
+    clock
+        What a time such as 12:40 is: ``"h:mm"`` or ``"m:ss"``.
     encoding
         Of a text file. Excel's plain "CSV" on Western Windows is ``"cp1252"``.
 
@@ -67,6 +72,7 @@ def read(
     pandas.DataFrame
         Numbers as float64 with NaN where missing, dates as datetimes, h:mm:ss as timedeltas,
         and labels as text. Names are in lower case, or ``column_1``, ... without a header.
+        Times of day with no date beside them count on past midnight, to 24:00:01 and beyond.
 
     Examples
     --------
@@ -82,11 +88,13 @@ def read(
     path = Path(path).expanduser()
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal is {decimal!r}, but must be "." or ",".')
+    if clock not in (None, "h:mm", "m:ss"):
+        raise ValueError(f'clock is {clock!r}, but must be "h:mm" or "m:ss".')
     if (size := path.stat().st_size) > MAX_BYTES:
         raise ValueError(f"{path.name} has {size:,} bytes; the limit is {MAX_BYTES:,}. Split it.")
     if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
         cells = pd.read_excel(path, sheet, header=None, dtype=object, na_filter=False)
-        cells = cells.map(lambda cell: f"{cell:.16e}" if isinstance(cell, float) else str(cell))
+        cells = cells.apply(_spell)
     else:
         cells, separator = _split(path.read_text(encoding=encoding), separator)
     cells.index += 1  # from here on the index is the line number, for messages
@@ -104,12 +112,27 @@ def read(
         elif _share(given, _DATE) >= 0.5:
             table[name] = _dates(given, dayfirst)
         elif _share(given, _CLOCK) >= 0.5:
-            _require(given, given.str.count(":") == 2, "is not h:mm:ss. Write all three parts")
-            _require(given, _fits(given, _CLOCK), "is not h:mm:ss. Correct it or leave it empty")
-            table[name] = pd.to_timedelta(given.str.replace(",", "."))
+            table[name] = _clock(given, clock)
         else:
             table[name] = given.astype(str)
+    if not any(_counts_days(name, column) for name, column in table.items()):
+        table |= {name: _overnight(c) for name, c in table.items() if c.dtype.kind == "m"}
     return pd.DataFrame(table, index=body.index).reset_index(drop=True)
+
+
+def _spell(column: pd.Series) -> pd.Series:
+    """A workbook's column as text. There a time that runs past 24:00 turns into a date in 1900."""
+    timed = any(isinstance(cell, time) for cell in column)
+
+    def spell(cell: object) -> str:
+        if timed and isinstance(cell, datetime) and cell.year == 1900:
+            cell = cell - datetime(1899, 12, 31)
+        if isinstance(cell, timedelta):
+            hours, rest = divmod(cell, timedelta(hours=1))
+            return f"{hours}{str(rest)[1:]}"
+        return f"{cell:.16e}" if isinstance(cell, float) else str(cell)
+
+    return column.map(spell)
 
 
 def _is_value(cell: object) -> bool:
@@ -140,7 +163,7 @@ def _split(text: str, separator: str | None) -> tuple[pd.DataFrame, str]:
     def score(candidate: str) -> float:
         sample = (line[:10_000] for line in lines[-SAMPLE:])
         rows = csv.reader(sample, delimiter=candidate, skipinitialspace=True)
-        found = sum(len(cell) + 1 for row in rows for cell in row if _is_value(cell))
+        found = sum(len(cell) + 1 for row in rows for cell in row if not cell or _is_value(cell))
         return found * (0.9 if candidate == " " else 1)  # spaces also occur inside titles
 
     separator = separator or max(",;\t| ", key=score)
@@ -252,6 +275,39 @@ def _numbers(
         if numbers.between(10_000, 80_000).all():  # a spreadsheet's count of days
             return pd.to_datetime(numbers, unit="D", origin="1899-12-30").dt.round("ms")
     return numbers
+
+
+def _clock(cells: pd.Series, clock: str | None) -> pd.Series:
+    """Convert a column of times of day, or of time spans."""
+    _require(cells, _fits(cells, _CLOCK), "is not h:mm:ss. Correct it or leave it empty")
+    text = cells.str.lower().str.replace(",", ".")
+    am, pm, text = text.str.endswith("am"), text.str.endswith("pm"), text.str.rstrip(" apm")
+    short = text.str.count(":") == 1
+    if clock is None:
+        complaint = 'may be hours or minutes. Pass clock="h:mm" or clock="m:ss"'
+        _require(cells, ~short | am | pm, complaint)
+    spans = pd.to_timedelta(text.mask(short, text + ":00"))
+    if clock == "m:ss":
+        spans = spans.mask(short & ~am & ~pm, spans / 60)
+    noon = pd.Timedelta(hours=12)
+    return spans.mask(am, spans % noon).mask(pm, spans % noon + noon)
+
+
+def _counts_days(name: object, column: pd.Series) -> bool:
+    named = re.search(r"\b(date|datum|day|doy)\b", str(name)) and column.dtype.kind != "m"
+    return bool(named or column.dtype.kind == "M") and column.nunique() > 1
+
+
+def _overnight(spans: pd.Series) -> pd.Series:
+    """Add a day at each midnight, if these are times of day in order, or in reverse order."""
+    day = pd.Timedelta(days=1)
+    days = (spans / day).to_numpy()
+    unwrapped = np.unwrap(days, period=1)
+    steps = np.diff(unwrapped)
+    if days.max() >= 1 or min((steps < 0).sum(), (steps > 0).sum()) > 0.1 * len(steps):
+        return spans
+    midnights = np.rint(unwrapped - days).astype(int)
+    return spans + (midnights - midnights.min()) * day
 
 
 def _dates(cells: pd.Series, dayfirst: bool | None) -> pd.Series:

@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import datetime, time, timedelta
 
 import numpy as np
 import pandas as pd
@@ -76,6 +76,11 @@ def test_without_a_header_no_row_is_lost(load, title):
     assert_clean(load(title + CLEAN.split("\n", 1)[1]), ("column_1", "column_2", "column_3"))
 
 
+def test_a_gap_among_whole_numbers_does_not_turn_commas_into_decimal_marks(load):
+    table = load("day,count\n0,5\n1,\n2,7\n")
+    np.testing.assert_array_equal(table[["day", "count"]], [[0, 5], [1, np.nan], [2, 7]])
+
+
 JANUARY, FEBRUARY = datetime(2024, 1, 2), datetime(2024, 2, 1)
 
 
@@ -87,6 +92,8 @@ JANUARY, FEBRUARY = datetime(2024, 1, 2), datetime(2024, 2, 1)
         ("t;x\n1.234;1\n", "Line 2.*1.234.*decimal=", {"decimal": ","}, 1234),
         ("t;x\n1,234;1\n", "decimals or thousands", {"decimal": ","}, 1.234),
         ("mass\n1,5\n2,5\n", "decimal commas", {"separator": ";"}, 1.5),
+        ("t,x\n12:30,1\n", "Line 2.*12:30.*clock=", {"clock": "h:mm"}, timedelta(hours=12.5)),
+        ("t,x\n12:30,1\n", "hours or minutes", {"clock": "m:ss"}, timedelta(minutes=12.5)),
         ("t,x\ns,m\n7,1\n", "Line 2.*line 1.*header=", {"header": 1}, 7),
         ("t,25,37\n7,1,2\n8,3,4\n", "Line 1.*header=", {"header": 1}, 7),
     ],
@@ -110,7 +117,7 @@ def test_ambiguity_is_named_and_an_option_settles_it(load, text, message, option
         ("t,x\n24-01-01,1\n24-01-02,2\n", "start with the year"),
         ("t,x\n13/1/68,1\n14/1/69,2\n", "century"),
         ("t,x\n2023-02-29,1\n", "not in the calendar"),
-        ("t,x\n12:30,1\n", "h:mm:ss"),
+        ("t,x\n1:00:00,1\nnoon,2\n2:00:00,3\n", "Line 3.*h:mm:ss"),
         ("x,x\n0,1\n", "two columns 'x'"),
     ],
 )
@@ -128,6 +135,52 @@ def test_clock_times_offsets_labels_and_names_that_differ_by_case(load):
     assert list(table["t"].dt.total_seconds()) == [1.5, 90000]
     assert list(table["site"]) == ["north", "south"]
     assert table["when"].diff()[1] == pd.Timedelta(hours=1)
+
+
+@pytest.mark.parametrize(
+    ("times", "hours"),
+    [
+        ("22:00:00|23:30:00|0:30:00|11:00:00|21:00:00|1:00:00", [22, 23.5, 24.5, 35, 45, 49]),
+        ("1:00:00|0:00:00|23:00:00", [25, 24, 23]),  # newest first
+        ("23:00:00||1:00:00", [23, np.nan, 25]),
+        ("11:30 AM|12:00 PM|9:30:00 pm|12:30am", [11.5, 12, 21.5, 24.5]),
+        ("20:00:00|1:00:00|22:00:00|3:00:00|2:00:00", [20, 1, 22, 3, 2]),  # in no order
+        ("0:00:00|10:00:00|30:00:00", [0, 10, 30]),  # not times of day
+    ],
+)
+def test_times_of_day_count_on_past_midnight(load, times, hours):
+    table = load("time,x\n" + "".join(f"{cell},1\n" for cell in times.split("|")))
+    np.testing.assert_array_equal(table["time"] / timedelta(hours=1), hours)
+
+
+@pytest.mark.parametrize(
+    ("name", "days", "hour"),
+    [
+        ("when", ("2024-03-05", "2024-03-06"), 1),
+        ("day", (5, 6), 1),
+        ("date", ("2024-03-05", "2024-03-05"), 25),  # only the day on which the log began
+    ],
+)
+def test_midnight_is_not_counted_twice_beside_a_column_of_days(load, name, days, hour):
+    table = load(f"{name},time\n{days[0]},23:00:00\n{days[1]},01:00:00\n")
+    assert table["time"][1] == timedelta(hours=hour)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        (time(23), time(1, 30)),
+        (time(23), 25.5 / 24),  # filled down in the sheet, and shown as 1:30
+        (timedelta(hours=23), timedelta(hours=25.5)),
+    ],
+)
+def test_a_workbook_passes_midnight(tmp_path, cells):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in [["Time", "x"], [cells[0], 1], [cells[1], 2]]:
+        book.active.append(row)
+    book.active["A3"].number_format = book.active["A2"].number_format
+    book.save(tmp_path / "a.xlsx")
+    assert list(read(tmp_path / "a.xlsx")["time"] / timedelta(hours=1)) == [23, 25.5]
 
 
 def test_another_encoding_is_an_option(load):
