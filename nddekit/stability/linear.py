@@ -32,10 +32,10 @@ def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
 
 
 def roots(model: Any, count: int = 6, *, near: Any = None) -> np.ndarray:
-    """The `count` rightmost distinct λ for which a disturbance can go like exp(λ t).
+    """The `count` rightmost distinct z for which a disturbance can go like exp(z t).
 
-    They solve det(λ I - A_0 - Σ A_k exp(-λ τ_k)) = 0 at the largest equilibrium, or the one nearest
-    to `near`, which is stable if all have Re λ < 0. A conjugate pair is never split, so there may
+    They solve det(z I - A_0 - Σ A_k exp(-z τ_k)) = 0 at the largest equilibrium, or the one nearest
+    to `near`, which is stable if all have Re z < 0. A conjugate pair is never split, so there may
     be one more; and without delayed feedback there are at most d.
 
     >>> import nddekit as nk

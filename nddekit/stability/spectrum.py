@@ -1,4 +1,4 @@
-"""Rightmost roots of det(λ I - Σ A_k exp(-λ τ_k)) = 0, for a batch of linear delay equations.
+"""Rightmost roots of det(z I - Σ A_k exp(-z τ_k)) = 0, for a batch of linear delay equations.
 
 Collocating the history at Chebyshev points turns the equation into a matrix whose eigenvalues
 approach the roots (Breda, Maset and Vermiglio, 2005). Newton's method then makes them exact. The
@@ -14,7 +14,7 @@ CHUNK = 2_000_000  # matrix entries worked on at once
 
 
 def rightmost(A: np.ndarray, lags: np.ndarray, count: int) -> np.ndarray:
-    """The `count` rightmost distinct roots with Im λ ≥ 0, shape (B, count); NaN if there are fewer.
+    """The `count` rightmost distinct roots with Im z ≥ 0, shape (B, count); NaN if there are fewer.
 
     >>> rightmost(np.array([[[[0.0]], [[-1.0]]]]), np.array([[0.0, 1.0]]), 1).round(6)
     array([[-0.318132+1.337236j]])
@@ -53,10 +53,10 @@ def rightmost(A: np.ndarray, lags: np.ndarray, count: int) -> np.ndarray:
 
 
 def reach(A: np.ndarray, lags: np.ndarray, edge: np.ndarray, above: float = 0.0) -> np.ndarray:
-    """A bound (B,) on the frequency of roots with Re λ ≥ edge, or 0 if it is not `above` that.
+    """A bound (B,) on the frequency of roots with Re z ≥ edge, or 0 if it is not `above` that.
 
-    At a root, the gain (λ I - A_0)⁻¹ Σ A_k exp(-λ τ_k) around the delayed loop has the eigenvalue
-    1. Its size is largest on the line Re λ = edge, which is searched from the top down.
+    At a root, the gain (z I - A_0)⁻¹ Σ A_k exp(-z τ_k) around the delayed loop has the eigenvalue
+    1. Its size is largest on the line Re z = edge, which is searched from the top down.
     """
     edge = edge - 1e-9 * abs(edge)  # off the poles
     past = A[:, 1:] * np.exp(-edge[:, None] * lags[:, 1:])[..., None, None]
