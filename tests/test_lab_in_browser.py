@@ -1,4 +1,4 @@
-"""Lesson 7 in real JupyterLab: the controls must act while training runs."""
+"""Lessons in real JupyterLab: sliders redraw, and the controls act while training runs."""
 
 import os
 import re
@@ -14,6 +14,9 @@ from tools.browser import CHROMIUM, open_notebook, run_all
 
 NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "07_training_lab.ipynb"
 PATIENCE = 60_000  # milliseconds
+pytestmark = pytest.mark.skipif(
+    CHROMIUM is None and os.environ.get("CI") != "true", reason="needs chromium on the PATH"
+)
 
 
 def drag(page, slider, fraction):
@@ -25,9 +28,21 @@ def drag(page, slider, fraction):
     page.mouse.up()
 
 
-@pytest.mark.skipif(
-    CHROMIUM is None and os.environ.get("CI") != "true", reason="needs chromium on the PATH"
-)
+@pytest.mark.parametrize("lesson", ["01_what_a_delay_does", "02_solving"])
+def test_a_drag_redraws_the_figure(lesson):
+    with open_notebook(NOTEBOOK.with_stem(lesson)) as page:
+        run_all(page)
+        live = page.locator(".jp-OutputArea-output", has=page.locator(".widget-slider"))
+        picture = live.locator("img.widget-image")
+        for slider in [live.locator(".widget-slider").first, live.locator(".widget-slider").last]:
+            for fraction in 0.1, 0.9:
+                slider.scroll_into_view_if_needed()
+                before = picture.get_attribute("src")
+                drag(page, slider, fraction)
+                expect(picture).not_to_have_attribute("src", before, timeout=PATIENCE)
+        expect(live.locator(".widget-html-content")).to_be_empty()  # errors would show here
+
+
 def test_the_controls_act_during_training():
     assert CHROMIUM, "CI must install Chromium"
     with open_notebook(NOTEBOOK) as page:
