@@ -33,6 +33,7 @@ class Formulas:
 
     rows: dict[sympy.Expr, sympy.Expr]
     end: sympy.Symbol
+    letter: str  # the adjoint's
 
     def __repr__(self) -> str:
         return "\n".join(f"{left} = {right}" for left, right in self.rows.items())
@@ -40,8 +41,8 @@ class Formulas:
     def _repr_latex_(self) -> str:
         latex = _Printer().doprint
         rows = [f"{latex(left)} &= {latex(right)}" for left, right in self.rows.items()]
-        T = latex(self.end)
-        rows.append(rf"\lambda({T}) &= -\nabla g, \text{{ and }} \lambda = 0 \text{{ after }} {T}")
+        T, lam = latex(self.end), latex(sympy.Symbol(self.letter))
+        rows.append(rf"{lam}({T}) &= -\nabla g, \text{{ and }} {lam} = 0 \text{{ after }} {T}")
         return r"$\displaystyle \begin{aligned}" + r" \\[1ex] ".join(rows) + r"\end{aligned}$"
 
 
@@ -62,14 +63,16 @@ def adjoint_equation(equation: Equation | EquationModel) -> Formulas:
     if not isinstance(equation, Equation):
         raise TypeError(f"Only an nk.equation has formulas, not a {type(equation).__name__}.")
     require_smooth(equation)
-    taken = "T" in (*equation.states, *equation.parameters)  # a temperature, say
+    names = {name.rstrip("_") for name in (*equation.states, *equation.parameters)}
+    taken = "T" in names  # a temperature, say
+    letter = "psi" if names & {"lambda", "lamda", "λ"} else "lambda"
     t, T, J = equation.t, sympy.Symbol("t_end" if taken else "T"), sympy.Symbol("J")
     rhs, now, delayed = equation.autonomous_form()
     calls = {call.name: call.func for call in sympy.Tuple(*equation.rhs).atoms(AppliedUndef)}
     states = [calls.get(name, sympy.Function(name)) for name in equation.states]
     lags: list[tuple[Any, Any]] = list(zip([0, *equation.lags], [now, *delayed], strict=True))
     along = {y: x(t - lag) for lag, ys in lags for x, y in zip(states, ys, strict=True)}
-    lams = [sympy.Function(f"lambda_{x}" if len(states) > 1 else "lambda")(t) for x in states]
+    lams = [sympy.Function(f"{letter}_{x}" if len(states) > 1 else letter)(t) for x in states]
 
     def pull(variable: sympy.Symbol, lag: Any = 0) -> sympy.Expr:
         """The derivative of <λ, f> in the variable, at the time t + lag."""
@@ -90,4 +93,4 @@ def adjoint_equation(equation: Equation | EquationModel) -> Formulas:
             echo = sum(pull(y, lag) * x(t).diff(t) for x, y in zip(states, ys, strict=True))
             parts.append(lag.diff(p) * integral(echo, T - lag))
         rows[sympy.Derivative(J, p)] = sympy.Add(*parts)
-    return Formulas(rows, T)
+    return Formulas(rows, T, letter)
