@@ -2,10 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from scipy.optimize import differential_evolution
@@ -71,8 +69,7 @@ class Case:
         def rhs(y, t, p, q, tau):
             return self.peer_rate(y(0), y(0, t - tau), p, q)
 
-        with TemporaryDirectory() as empty, chdir(empty):  # setuptools would read our pyproject
-            peer = Jitcdde(rhs, 3, self.bounds[-1][1])
+        peer = Jitcdde(rhs, 3, self.bounds[-1][1])
         peer.tolerance = 1e-4
         return peer
 

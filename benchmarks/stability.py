@@ -1,14 +1,12 @@
 """A bifurcation diagram and Lyapunov exponents of the Mackey-Glass equation, against jitcdde."""
 
-import contextlib
 import math
-import tempfile
 
 import jitcdde
 import numpy as np
 
 import nddekit as nk
-from benchmarks.peers import Jitcdde
+from benchmarks.peers import Jitcdde, compile_c
 from benchmarks.timing import duration, once, race, table
 
 MODEL, HISTORY = nk.systems.mackey_glass(beta=0.2, gamma=0.1, n=10.0), 1.2
@@ -49,7 +47,7 @@ def diagram_row():
 def lyapunov_row(tau):
     f = [rhs(jitcdde.y, jitcdde.t, tau)]
     solver = jitcdde.jitcdde_lyap(f, n_lyap=1, max_delay=tau, verbose=False)
-    solver.compile_C(simplify=False)
+    compile_c(solver)
     solver.constant_past([HISTORY])
     solver.set_integration_parameters(rtol=1e-6, atol=1e-9)
     solver.step_on_discontinuities()
@@ -65,7 +63,6 @@ def lyapunov_row(tau):
 
 if __name__ == "__main__":
     header = ["nddekit", "jitcdde", "ratio", "target", "largest gap between peaks"]
-    with contextlib.chdir(tempfile.gettempdir()):  # or jitcdde's build reads this project's files
-        table(["500-value diagram", *header], [("τ from 2 to 30", *diagram_row())])
-        header = ["τ", "Lyapunov exponent", "jitcdde's, ± standard error", *header[:4]]
-        table(header, map(lyapunov_row, (4.0, 7.0, 17.0, 30.0)))
+    table(["500-value diagram", *header], [("τ from 2 to 30", *diagram_row())])
+    header = ["τ", "Lyapunov exponent", "jitcdde's, ± standard error", *header[:4]]
+    table(header, map(lyapunov_row, (4.0, 7.0, 17.0, 30.0)))

@@ -64,7 +64,8 @@ def test_odd_names_pass_through_the_explorer_stability_and_the_adjoint_equation(
     drawn = explorer.screen.figure.axes[0].lines[0].get_ydata()
     assert drawn == approx(exact(odd(τ=0.5), 2.0, T)[:, 0])
     assert nk.stability.critical_delay(odd(I=0.0, E=0.0, lambda_=2.0)) == approx(np.pi / 4)
-    _, *gradients = nk.adjoint_equation(odd).rows
+    slope, *gradients = nk.adjoint_equation(odd).rows
+    assert slope.expr.name == "psi"  # as λ is taken
     assert [row.variables[0].name for row in gradients] == list(odd.parameters)
 
 

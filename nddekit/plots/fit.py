@@ -47,7 +47,7 @@ def curves(result: "Result", ax: Axes | None = None, column: int | None = None) 
         ax.plot(t, result.predict(t, e, observed=True)[:, k], **line)
         ax.fill_between(t, low[:, k], high[:, k], color=line["color"], alpha=0.3, linewidth=0)
     shown = dict.fromkeys(result.problem.observer.labels[k] for _, k, _ in series)
-    ax.set(xlabel=_timed("t", result), ylabel=text(", ".join(shown)))
+    ax.set(xlabel=_timed("time", result), ylabel=text(", ".join(shown)))
     ax.set_yscale("log" if result.problem.scale == "log" else "linear")
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=6, borderaxespad=0)
     return ax
@@ -62,7 +62,7 @@ def residuals(result: "Result", ax: Axes | None = None, column: int | None = Non
         r = np.column_stack([tables[e]])[records[e].rows, k]
         ax.plot(records[e].t, r, **role("data", linestyle="-", linewidth=0.4, **style))
     scale = "" if result.problem.scale == "linear" else f" ({result.problem.scale} scale)"
-    ax.set(xlabel=_timed("t", result), ylabel="data − fit" + scale)
+    ax.set(xlabel=_timed("time", result), ylabel="data − fit" + scale)
     return ax
 
 
