@@ -105,9 +105,8 @@ def learn(
         layer = search.refine(min(rivals, key=search.error))
     rms = search.error(layer)
     notes = search.doubts(layer.delays.detach(), rms, unit)
-    history = Series(
-        np.linspace(*given.ends, len(samples.grid)), centre + samples.curve * scale, kind="cubic"
-    )
+    times = np.linspace(given.ends[0], given.ends[1], len(samples.grid))
+    history = Series(times, centre + samples.curve * scale, kind="cubic")
     model = _in_units(layer, centre, scale, unit)
     return Learned(model, history, rms, ((tried * unit).numpy(), unexplained.numpy()), notes)
 
@@ -141,7 +140,8 @@ class _Search:
     @torch.no_grad()
     def regress(self, delays: Tensor) -> float:
         """Fit the last layer of `features` to the slopes, by linear least squares."""
-        *body, last = self.features.net
+        net: Any = self.features.net
+        *body, last = net
         H = torch.nn.Sequential(*body)(torch.cat([self.x, *self.delayed(delays)], 1))
         mean, ridge = H.mean(0), 1e-7 * len(H) * torch.eye(H.shape[1])
         H = H - mean

@@ -113,10 +113,10 @@ class Windows:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def loss(self, layer: nn.Module, index: Any = slice(None)) -> Tensor:
+    def loss(self, layer: Any, index: Any = slice(None)) -> Tensor:
         """The mean squared error of the forecasts, over all windows or those in `index`."""
         samples, starts, first = self.samples, self.starts[index], self._first[index]
-        delays = getattr(layer, "module", layer).delays
+        delays = getattr(layer, "module", layer).delays  # also inside DistributedDataParallel
         if (delays > self.reach * (1 + 1e-6)).any():
             raise ValueError(
                 f"the delays {delays.tolist()} go beyond reach={self.reach:g}; raise reach, or "
