@@ -3,29 +3,29 @@
 import importlib
 from typing import Any
 
-from .dde import DDE
-from .equation import equation
 from .errors import SolveError
-from .series import Series
-from .solution import Solution
+from .models.dde import DDE
+from .models.equation import equation
+from .models.series import Series
 from .solver import solve
+from .solver.solution import Solution
 
 # Imported on first use, so that a solve pays for neither SciPy, pandas nor the plotting libraries.
 _LAZY = {
-    "adjoint": "theorem",
-    "adjoint_equation": "formulas",
-    "check_gradient": "gradcheck",
+    "adjoint": "learning.theorem",
+    "adjoint_equation": "learning.formulas",
+    "check_gradient": "learning.gradcheck",
     "dashboard": "widgets",
     "datasets": "datasets",
     "explore": "widgets",
     "fit": "fitting",
-    "landscape": "landscapes",
+    "landscape": "learning.landscapes",
     "layers": "layers",
     "plots": "plots",
     "read": "reader",
     "stability": "stability",
     "systems": "systems",
-    "train": "training",
+    "train": "learning.training",
 }
 __all__ = ["DDE", "Series", "Solution", "SolveError", "equation", "solve"]
 __all__ += _LAZY

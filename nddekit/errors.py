@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .engine import work
+from nddekit.engine import work
 
 
 class SolveError(RuntimeError):

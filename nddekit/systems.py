@@ -4,7 +4,7 @@ from typing import Any
 
 import sympy
 
-from .equation import equation
+from nddekit.models.equation import equation
 
 
 @equation

@@ -12,8 +12,8 @@ from pytest import approx
 from reference import CASES, MODELS, leaf, linear
 
 import nddekit as nk
-from nddekit.native import Simulator
-from nddekit.pieces import Past
+from nddekit.models.pieces import Past
+from nddekit.solver.native import Simulator
 
 
 def value_and_slopes(model, history, end, **options):

@@ -9,7 +9,7 @@ from reference import leaf
 from torch import nn
 
 import nddekit as nk
-from nddekit import tensor_run
+from nddekit.solver import tensor_run
 
 RK4 = {"method": "rk4", "dt": 0.1}
 

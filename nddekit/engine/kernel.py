@@ -125,15 +125,16 @@ class _Announcer(event.Listener):
 
 
 _lock = threading.Lock()
+# Numba's cache notices changes to this file alone, so the kernel's name carries a digest of all the
+# engine. It is taken on import, as the files may be upgraded under a running process.
+_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
 
 
 @functools.cache
 def kernel() -> Any:
     """`_run`, compiled or loaded from Numba's cache on disk."""
-    # The cache notices changes to this file alone, so the name carries a digest of all of them.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    digest = hashlib.sha256(sources + repr(numba.config.BOUNDSCHECK).encode()).hexdigest()
-    _run.__qualname__ = f"run_{digest[:12]}"
+    _run.__qualname__ = f"run_{_DIGEST}_{numba.config.BOUNDSCHECK or 0}"
     ranks = (2, 2, 4, 2, 4, 2, 1, 1)
     given = [types.Array(types.float64, ndim, "C", readonly=True) for ndim in ranks]
     out = [types.Array(types.float64, ndim, "C") for ndim in (3, 2, 4)]

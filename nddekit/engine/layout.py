@@ -27,7 +27,7 @@ from .work import Bank, Floats, Ints, Work
 class Model:
     """The fields that only the compiled primitives use."""
 
-    function: int  # address of the model's cfunc; see `nddekit.codegen`
+    function: int  # address of the model's cfunc; see `nddekit.models.codegen`
     states: int
     lanes: int
     linearising: int

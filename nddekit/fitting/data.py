@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from nddekit.series import Series
+from nddekit.models.series import Series
 
 SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 SECONDS |= {"weeks": 7 * 86400, "years": 31557600}

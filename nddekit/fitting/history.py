@@ -11,8 +11,8 @@ import torch
 
 from nddekit.arrays import as_array
 from nddekit.engine.work import SMOOTH
-from nddekit.history import as_past
-from nddekit.pieces import LEFT, WIDTH, Past
+from nddekit.models.pieces import LEFT, WIDTH, Past
+from nddekit.solver.history import as_past
 
 from .data import Record, numbers
 from .observe import keyword_defaults

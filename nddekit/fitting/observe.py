@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from nddekit.equation import Equation
+from nddekit.models.equation import Equation
 
 
 def keyword_defaults(function: Callable) -> dict[str, float]:

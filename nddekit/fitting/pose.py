@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nddekit.equation import EquationModel
+from nddekit.models.equation import EquationModel
 
 from .data import Record, pace
 from .history import Constant, interpret

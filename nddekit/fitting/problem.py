@@ -10,7 +10,7 @@ import numpy as np
 import sympy
 from sympy.core.function import AppliedUndef
 
-from nddekit.equation import Equation
+from nddekit.models.equation import Equation
 
 from .data import Record
 from .history import Constant, History, Spline

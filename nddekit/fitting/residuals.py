@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nddekit.native import Simulator
+from nddekit.solver.native import Simulator
 
 from .history import Spline, evaluate
 from .problem import SCALES, Problem, Stretch

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nddekit.equation import EquationModel
 from nddekit.errors import SolveError
+from nddekit.models.equation import EquationModel
 
 from . import report
 from .box import Box

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from nddekit.arrays import as_tensor
-from nddekit.dde import DDE
-from nddekit.series import Series
-from nddekit.solution import Solution
+from nddekit.models.dde import DDE
+from nddekit.models.series import Series
 from nddekit.solver import solve
+from nddekit.solver.solution import Solution
 
 
 class NeuralDDE(nn.Module):

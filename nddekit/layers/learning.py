@@ -13,12 +13,13 @@ from scipy.stats import qmc
 from torch import Tensor
 
 from nddekit.errors import SolveError
-from nddekit.layers.curve import interpolate
-from nddekit.layers.fields import MLP
-from nddekit.layers.flows import NeuralDDE, delay_bounds
-from nddekit.layers.windows import Samples, Windows
+from nddekit.models.series import Series
 from nddekit.progress import progress
-from nddekit.series import Series
+
+from .curve import interpolate
+from .fields import MLP
+from .flows import NeuralDDE, delay_bounds
+from .windows import Samples, Windows
 
 # Times here are in units of the series' own time scale, the size of x over the size of x'.
 LENGTH = 8.0  # of a window

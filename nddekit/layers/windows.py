@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nddekit.layers.curve import interpolate, smooth
+from nddekit.models.series import Series
 from nddekit.progress import progress
-from nddekit.series import Series
+
+from .curve import interpolate, smooth
 
 GAP = 10  # median spacings without a sample, across which the curve is not trusted
 
@@ -76,7 +77,7 @@ class Windows:
 
     Examples
     --------
-    >>> from nddekit.layers import NeuralDDE
+    >>> from . import NeuralDDE
     >>> t = np.linspace(0, 30, 301)
     >>> windows = Windows(t, np.sin(t), length=4, reach=2)
     >>> bool(windows.loss(NeuralDDE(lambda t, x, y: -y, np.pi / 2)) < 1e-6)

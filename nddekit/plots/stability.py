@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, TwoSlopeNorm
 
-from nddekit.plots.style import COLOURS, axes, symbol, text
+from .style import COLOURS, axes, symbol, text
 
 if TYPE_CHECKING:
     from nddekit.stability import Chart, Diagram

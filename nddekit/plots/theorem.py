@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from nddekit.plots.style import COLOURS, array, role, subplots
+from .style import COLOURS, array, role, subplots
 
 if TYPE_CHECKING:
-    from nddekit.theorem import Adjoint
+    from nddekit.learning.theorem import Adjoint
 
 
 def adjoint(

@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
-from nddekit.plots import style
-from nddekit.plots.style import array, axes, role, symbol, text
+from . import style
+from .style import array, axes, role, symbol, text
 
 if TYPE_CHECKING:
-    from nddekit.landscapes import Landscape
-    from nddekit.training import Record
+    from nddekit.learning.landscapes import Landscape
+    from nddekit.learning.training import Record
 
 TERRAIN = "Blues_r"  # a quiet ground, on which the orange path stands out
 TRUTH = role("truth", marker="*", ms=13, mfc="white", mew=1.2, ls="none", zorder=4.5)
@@ -54,7 +54,7 @@ def losses(record: "Record", ax: Axes | None = None, **look: Any) -> Axes:
 
 
 def _tracks(record: "Record") -> dict[str, np.ndarray]:
-    from nddekit.parameters import entries
+    from nddekit.learning.parameters import entries
 
     params = record.params
     return {k: params[name][:, *index] for k, (name, index) in entries(record.rows[0]).items()}
@@ -67,7 +67,7 @@ def path(
     truth: Mapping[str, float] | None = None,
 ) -> Axes:
     """Draw parameters by epoch (by default the first six), with their true values dotted."""
-    from nddekit.parameters import select
+    from nddekit.learning.parameters import select
 
     ax, tracks = axes(ax), _tracks(record)
     colours = (style.COLOURS[k] for k in ("estimate", "adjoint", "history", "warning", "start"))

@@ -1,7 +1,7 @@
 """What a delay does to stability, for an equation with constant delays or the result of a fit."""
 
-from nddekit.stability.linear import Chart, chart, critical_delay, equilibria, roots
-from nddekit.stability.orbits import Diagram, bifurcation, lyapunov
+from .linear import Chart, chart, critical_delay, equilibria, roots
+from .orbits import Diagram, bifurcation, lyapunov
 
 __all__ = [
     "Chart",

@@ -9,8 +9,9 @@ import numpy as np
 from scipy.optimize import brentq
 
 from nddekit.progress import progress
-from nddekit.stability.spectrum import reach, rightmost
-from nddekit.stability.steady import Family, grid
+
+from .spectrum import reach, rightmost
+from .steady import Family, grid
 
 MAX_ROOTS = 200
 

@@ -11,12 +11,13 @@ import numpy as np
 from nddekit.arrays import as_array, check_output
 from nddekit.engine.work import SMOOTH
 from nddekit.errors import SolveError
-from nddekit.history import as_past
-from nddekit.native import Simulator
-from nddekit.pieces import Past
+from nddekit.models.pieces import Past
 from nddekit.progress import progress
-from nddekit.stability.spectrum import CHUNK
-from nddekit.stability.steady import Family, grid
+from nddekit.solver.history import as_past
+from nddekit.solver.native import Simulator
+
+from .spectrum import CHUNK
+from .steady import Family, grid
 
 RTOL = 1e-6
 SIZE = 1e140  # of a fresh disturbance: the equation for it is linear, so it may shrink or grow

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import sympy
 
-from nddekit import parameters
 from nddekit.arrays import as_array, as_tensor
-from nddekit.equation import Equation, EquationModel
-from nddekit.stability.spectrum import CHUNK
+from nddekit.learning import parameters
+from nddekit.models.equation import Equation, EquationModel
+
+from .spectrum import CHUNK
 
 MAX_EQUILIBRIA = 30
 MAX_POINTS = 1_000_000

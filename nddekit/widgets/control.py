@@ -11,16 +11,18 @@ import numpy as np
 import torch
 from matplotlib.artist import Artist
 
-from nddekit import parameters, plots
-from nddekit.equation import EquationModel
+from nddekit import plots
 from nddekit.errors import SolveError
-from nddekit.objective import Loss, Objective
-from nddekit.training import Record, Training
-from nddekit.widgets.examples import EXAMPLES, Example
-from nddekit.widgets.explorer import reach
-from nddekit.widgets.live import Live
-from nddekit.widgets.panels import Panels
-from nddekit.widgets.survey import Survey
+from nddekit.learning import parameters
+from nddekit.learning.objective import Loss, Objective
+from nddekit.learning.training import Record, Training
+from nddekit.models.equation import EquationModel
+
+from .examples import EXAMPLES, Example
+from .explorer import reach
+from .live import Live
+from .panels import Panels
+from .survey import Survey
 
 NOISE = {"none": 0.0, "5%": 0.05, "10%": 0.1, "25%": 0.25, "50%": 0.5}  # of the data's spread
 ICONS = {"Start": "play", "Pause": "pause", "Step": "step-forward", "Reset": "undo"}

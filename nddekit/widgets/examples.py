@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nddekit import systems
-from nddekit.objective import Objective
+from nddekit.learning.objective import Objective
 from nddekit.solver import solve
 
 

@@ -7,11 +7,13 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.artist import Artist
 
-from nddekit import parameters, plots
-from nddekit.objective import as_float64
+from nddekit import plots
+from nddekit.learning import parameters
+from nddekit.learning.objective import as_float64
 from nddekit.plots.style import STYLE
 from nddekit.solver import solve
-from nddekit.widgets.live import LiveFigure, follow
+
+from .live import LiveFigure, follow
 
 CURVES = 6  # states that are drawn
 

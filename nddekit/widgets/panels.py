@@ -9,11 +9,12 @@ from matplotlib.artist import Artist
 from PIL import Image
 
 from nddekit import plots
-from nddekit.landscapes import Landscape
+from nddekit.learning.landscapes import Landscape
+from nddekit.learning.training import Training
 from nddekit.plots.style import STYLE
 from nddekit.plots.training import TERRAIN, TRUTH
-from nddekit.training import Training
-from nddekit.widgets.live import Screen, follow
+
+from .live import Screen, follow
 
 CURVES = 4  # measured states that are drawn
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from nddekit import parameters
-from nddekit.landscapes import Landscape, scan
-from nddekit.training import Training
+from nddekit.learning import parameters
+from nddekit.learning.landscapes import Landscape, scan
+from nddekit.learning.training import Training
 
 
 class Survey:

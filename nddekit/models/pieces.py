@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .engine.work import OPENING
+from nddekit.engine.work import OPENING
 
 LEFT, WIDTH, LEVEL, EARLIEST, LATEST = range(5)
 

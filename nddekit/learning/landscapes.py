@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from nddekit import parameters
-from nddekit.equation import EquationModel
 from nddekit.errors import SolveError
-from nddekit.objective import Loss, Objective, as_float64
+from nddekit.models.equation import EquationModel
 from nddekit.progress import progress
 from nddekit.solver import solve
+
+from . import parameters
+from .objective import Loss, Objective, as_float64
 
 MAX_POINTS = 25_000_000
 

@@ -11,16 +11,16 @@ import numba
 import numpy as np
 import torch
 
-from .arrays import as_array
-from .engine.kernel import SOLVE, kernel
-from .engine.layout import Struct
-from .engine.settings import Settings, settings
-from .engine.tableaus import METHODS, TERMS
-from .engine.work import FIRST_SLOT, FULL, MEMORY
-from .equation import Equation
-from .lowering import CORNER, JUMP
-from .pieces import Past, tabulate
-from .series import Series
+from nddekit.arrays import as_array
+from nddekit.engine.kernel import SOLVE, kernel
+from nddekit.engine.layout import Struct
+from nddekit.engine.settings import Settings, settings
+from nddekit.engine.tableaus import METHODS, TERMS
+from nddekit.engine.work import FIRST_SLOT, FULL, MEMORY
+from nddekit.models.equation import Equation
+from nddekit.models.lowering import CORNER, JUMP
+from nddekit.models.pieces import Past, tabulate
+from nddekit.models.series import Series
 
 EPS = float(np.finfo(np.float64).eps)
 MAX_STEPS = 2_000_000

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .engine.kernel import STATUS
-from .engine.past import sample
-from .engine.settings import Settings
-from .engine.tensors import BackpropWork
+from nddekit.engine.kernel import STATUS
+from nddekit.engine.past import sample
+from nddekit.engine.settings import Settings
+from nddekit.engine.tensors import BackpropWork
+from nddekit.models.lowering import CORNER, JUMP
+
 from .equation_run import EquationRun
-from .lowering import CORNER, JUMP
 from .solution import Run, final
 from .tensor_run import Problem, TensorRun, advance, delay_name, mesh_of
 

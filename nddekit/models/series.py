@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import as_array, as_tensor, as_times
-from .engine.work import OPENING, SMOOTH
+from nddekit.arrays import as_array, as_tensor, as_times
+from nddekit.engine.work import OPENING, SMOOTH
+
 from .pieces import LEFT, LEVEL, WIDTH, Past, tabulate
 
 LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample

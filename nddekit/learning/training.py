@@ -11,11 +11,12 @@ import torch
 from sympy.core.function import AppliedUndef
 from torch import Tensor
 
-from nddekit import parameters
-from nddekit.equation import EquationModel
 from nddekit.errors import SolveError
-from nddekit.objective import Loss, Objective
+from nddekit.models.equation import EquationModel
 from nddekit.progress import progress
+
+from . import parameters
+from .objective import Loss, Objective
 
 RECORDED = 1024  # the path of a larger tensor is not kept
 

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from nddekit.arrays import as_times, check_output
+from nddekit.engine.settings import Settings, default_rtol, settings
+from nddekit.errors import SolveError
+from nddekit.models.dde import DDE
+from nddekit.models.equation import Equation, EquationModel
+from nddekit.models.series import Series
+
 from . import native, tensor_run
-from .arrays import as_times, check_output
 from .backprop import backprop_dde, backprop_equation
-from .dde import DDE
-from .engine.settings import Settings, default_rtol, settings
-from .equation import Equation, EquationModel
 from .equation_run import EquationRun
-from .errors import SolveError
-from .series import Series
 from .solution import Run, Solution
 
 

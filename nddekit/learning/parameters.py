@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.dde import DDE
-from nddekit.equation import EquationModel
+from nddekit.models.dde import DDE
+from nddekit.models.equation import EquationModel
 
 
 def tensors(model: Any, history: Any = None) -> dict[str, Tensor]:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import as_array, as_tensor
-from .engine.settings import Settings
-from .pieces import Past
+from nddekit.arrays import as_array, as_tensor
+from nddekit.engine.settings import Settings
+from nddekit.models.pieces import Past
 
 
 class Run:

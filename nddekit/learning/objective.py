@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nddekit import parameters
 from nddekit.arrays import as_tensor
-from nddekit.solution import Solution
 from nddekit.solver import solve
+from nddekit.solver.solution import Solution
+
+from . import parameters
 
 Loss = str | Callable[[Tensor, Tensor], Tensor]
 

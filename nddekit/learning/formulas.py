@@ -8,7 +8,8 @@ from sympy.core.function import AppliedUndef
 from sympy.printing.latex import LatexPrinter
 from sympy.printing.precedence import PRECEDENCE
 
-from .equation import Equation, EquationModel
+from nddekit.models.equation import Equation, EquationModel
+
 from .theorem import require_smooth
 
 

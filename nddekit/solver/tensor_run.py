@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import errors
-from .arrays import as_tensor, check_output
+from nddekit import errors
+from nddekit.arrays import as_tensor, check_output
+from nddekit.engine import work
+from nddekit.engine.adjoint import refine, sweep
+from nddekit.engine.forward import integrate
+from nddekit.engine.past import sample
+from nddekit.engine.settings import Settings, default_rtol
+from nddekit.engine.tensors import AdjointWork, TensorWork
+from nddekit.models.dde import DDE
+from nddekit.models.pieces import Past
+
 from .capture import Watcher, reads_first
-from .dde import DDE
-from .engine import work
-from .engine.adjoint import refine, sweep
-from .engine.forward import integrate
-from .engine.past import sample
-from .engine.settings import Settings, default_rtol
-from .engine.tensors import AdjointWork, TensorWork
 from .history import as_past, require_finite
-from .pieces import Past
 from .solution import Run
 
 MAX_STEPS = 100_000

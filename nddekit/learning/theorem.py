@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nddekit.arrays import as_tensor
+from nddekit.models.dde import DDE
+from nddekit.models.equation import Equation, EquationModel
+from nddekit.models.lowering import JUMP
+from nddekit.solver import solve
+from nddekit.solver.solution import Solution
+
 from . import parameters
-from .arrays import as_tensor
-from .dde import DDE
-from .equation import Equation, EquationModel
-from .lowering import JUMP
-from .solution import Solution
-from .solver import solve
 
 
 @dataclass(frozen=True)

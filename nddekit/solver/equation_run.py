@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import errors
-from .arrays import as_array, as_tensor, check_output
-from .engine import kernel, work
-from .engine.settings import Settings
-from .equation import EquationModel
+from nddekit import errors
+from nddekit.arrays import as_array, as_tensor, check_output
+from nddekit.engine import kernel, work
+from nddekit.engine.settings import Settings
+from nddekit.models.equation import EquationModel
+from nddekit.models.lowering import STATE
+from nddekit.models.pieces import EARLIEST, Past
+from nddekit.models.series import Series
+
 from .history import as_past, require_finite
-from .lowering import STATE
 from .native import NO_INPUTS, SMALL_MEMORY, Arrays, Batch, Workspace, input_pieces
-from .pieces import EARLIEST, Past
-from .series import Series
 from .solution import Run
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .arrays import as_tensor
+from nddekit.arrays import as_tensor
 
 
 class DDE(nn.Module):

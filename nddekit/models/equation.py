@@ -10,7 +10,8 @@ import torch
 from sympy.core.function import AppliedUndef
 from torch import Tensor, nn
 
-from .arrays import as_tensor
+from nddekit.arrays import as_tensor
+
 from .codegen import Compiled, compile_model, torch_function
 from .lowering import CORNER, JUMP, STATE, Lowered, T
 from .tracing import Traced, symbol, trace

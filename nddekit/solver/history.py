@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import as_array, as_tensor
+from nddekit.arrays import as_array, as_tensor
+from nddekit.engine.tableaus import TERMS
+from nddekit.engine.work import SMOOTH
+from nddekit.models.pieces import EARLIEST, LEVEL, Past
+from nddekit.models.series import Series
+
 from .capture import Watcher
-from .engine.tableaus import TERMS
-from .engine.work import SMOOTH
-from .pieces import EARLIEST, LEVEL, Past
-from .series import Series
 from .solution import Solution
 
 MAX_PIECES = 8192

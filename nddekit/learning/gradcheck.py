@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .errors import SolveError
+from nddekit.errors import SolveError
 
 MOST_ENTRIES = 8  # a larger tensor is checked along one random direction
 

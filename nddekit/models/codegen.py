@@ -12,8 +12,9 @@ import torch
 from sympy.printing.pycode import PythonCodePrinter
 from torch import Tensor
 
-from .engine.layout import MODEL_SIGNATURE
-from .engine.work import JIT
+from nddekit.engine.layout import MODEL_SIGNATURE
+from nddekit.engine.work import JIT
+
 from .lowering import FUNCTIONS, Lowered, T
 
 _SCALAR = {

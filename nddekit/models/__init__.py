@@ -1,0 +1,1 @@
+"""What users describe: equations, PyTorch fields, and sampled functions of time."""
