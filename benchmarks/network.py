@@ -13,6 +13,7 @@ import nddekit as nk
 
 from .timing import duration, race, table
 
+COMMAND = [sys.executable, "-m", "benchmarks.network"]
 STEPS, LAG = 50, 10  # the delay is ten steps
 TIMES = torch.linspace(0, 5, STEPS + 1, dtype=torch.float64)
 
@@ -55,13 +56,17 @@ def jax_scan(field: Field, history: torch.Tensor) -> Callable[[], Any]:
     return lambda: jax.block_until_ready(compiled(weights))
 
 
+def problem(batch: int) -> tuple[Field, torch.Tensor]:
+    torch.manual_seed(0)
+    field = Field(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
+    return field, torch.randn(batch, 2)
+
+
 def speed(batch: int, target: float) -> list[str]:
     from .peers import torchdde_rk4
 
-    torch.manual_seed(0)
-    field = Field(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
-    history, model, t = torch.randn(batch, 2), nk.DDE(field, 1.0), TIMES.float()
-    delays = torch.ones(1, requires_grad=True)
+    field, history = problem(batch)
+    model, t, delays = nk.DDE(field, 1.0), TIMES.float(), torch.ones(1, requires_grad=True)
 
     def bare() -> None:
         x = history.clone().requires_grad_()
@@ -72,8 +77,8 @@ def speed(batch: int, target: float) -> list[str]:
         lambda: nk.solve(model, history, TIMES, method="rk4", dt=0.1).x.square().mean().backward(),
         lambda: torchdde_rk4(field, history, t, delays).square().mean().backward(),
         bare,
-        jax_scan(field, history),
     )
+    others += [float(subprocess.check_output([*COMMAND, str(batch)]))]  # its threads disturb ours
     times = map(duration, (ours, theirs, *others))
     return [f"{batch:,}", *times, f"{target}×", f"{theirs / ours:.2f}×"]
 
@@ -89,13 +94,14 @@ def peak_memory(gradient: str) -> float:
 
 
 def memory() -> Iterator[list[str]]:
-    command = [sys.executable, "-m", "benchmarks.network"]
-    ours, theirs = (float(subprocess.check_output([*command, g])) for g in ("adjoint", "backprop"))
+    ours, theirs = (float(subprocess.check_output([*COMMAND, g])) for g in ("adjoint", "backprop"))
     yield [f"{ours:.0f} MB", f"{theirs:.0f} MB", "under 0.2", f"{ours / theirs:.2f}"]
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[1:] and sys.argv[1].isdigit():
+        print(*race(jax_scan(*problem(int(sys.argv[1])))))
+    elif sys.argv[1:]:
         print(peak_memory(sys.argv[1]))
     else:
         table(["adjoint", "backprop", "target", "measured"], memory())

@@ -151,3 +151,14 @@ def test_nothing_needs_a_gradient(gradient):
     model = nk.DDE(lambda t, x, y: -y, torch.tensor(1.0))
     x = nk.solve(model, 1.0, [0, 1.5], gradient=gradient).x
     assert not x.requires_grad and x[-1].item() == approx(-0.375)
+
+
+def test_a_field_that_remembers_its_calls():
+    a, calls = leaf(1.0), []
+
+    def field(t, x):
+        calls.append(None)
+        return a * (0 * x + (1.0 if len(calls) < 100 else 2.0))
+
+    x = nk.solve(nk.DDE(field), 0.0, [0, 200], method="euler", dt=1).x[-1]
+    assert torch.autograd.grad(x, a)[0].item() == approx(x.item())  # as x is linear in a

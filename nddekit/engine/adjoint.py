@@ -78,7 +78,9 @@ def excess(w: Work) -> float:
 
     An entry is judged by its largest value during the sweep, as it cancels to 0 at a minimum.
     """
-    tolerance = max(w.rtol, 1e-13) * SMOOTH_SLACK
+    if w.rounds == 0:  # errors add up over a long solve, in the solution as in its gradient
+        w.slack = SMOOTH_SLACK * math.sqrt(max((w.count - w.first) / 300, 1.0))
+    tolerance = max(w.rtol, 1e-13) * w.slack
     if w.cornered:
         tolerance = min(tolerance, max(w.rtol, 1e-8) * CORNERED_SLACK)
     costate = worst = 0.0

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
@@ -158,7 +159,8 @@ class AdjointWork(TensorWork):
         self.lags = lags
         self.causal.update(dict.fromkeys(range(len(lags)), 1))
         self.leaves: list[Tensor] = []
-        self.graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self.graphs: dict[int, tuple[Tensor, Tensor, list[Tensor]]] = {}  # f, t and z
+        self.deferred: list[tuple[Tensor, ...]] | None = None  # see `settle_up`
         self.states = [row.reshape(self.shape) for row in self.z]  # views
         self.keeps = math.inf  # graphs, after which the work turns forgetful
         self.lanes, self.one = 1 if self.dt else 2, torch.ones_like(start)
@@ -185,7 +187,7 @@ class AdjointWork(TensorWork):
         if slot > self.keeps and not self.forgetful:
             self.forgetful, self.graphs = 1, {}
         if self.taped and self.forgetful == self.replaying:
-            self.graphs[self.key(slot)] = value, z
+            self.graphs[self.key(slot)] = value, time, z
         out[i] = h * self.row(value)
 
     def restart(self) -> None:
@@ -210,11 +212,14 @@ class AdjointWork(TensorWork):
             self.unit = [1 / max(size, 1.0) for size in sizes]
 
     def unfield(self, slot: int, h: float, i: int) -> None:
-        value, z = self.graphs[self.key(slot)]
+        value, time, z = self.graphs[self.key(slot)]
         if not value.requires_grad:
             return self.clear(self.zbar)
         inputs, m = (*z, *self.leaves), len(z)
         self.xp.multiply(self.kbar[i], h, out=self.cotangents)
+        if self.deferred is not None:
+            inputs = tuple(z)
+            self.deferred.append((value, self.views[0][0].clone(), time, *z))
         if self.length == 1:  # one pull gives the whole Jacobian, which serves both lanes
             parts = _pull(value, self.one, inputs)
             slopes = self.array([[0.0 if part is None else part.item()] for part in parts[:m]])
@@ -228,6 +233,25 @@ class AdjointWork(TensorWork):
                 row[...] = 0.0 if part is None else part.numpy() if self.xp is np else part
             _accumulate(totals, parts[m:], 1)
         return None
+
+    def settle_up(self, field: Callable[..., Tensor], calls: Sequence[tuple[Tensor, ...]]) -> None:
+        """Add the leaves' gradient from deferred calls, as one batch if the field allows.
+
+        For a small field that is much quicker than a call at a time.
+        """
+        values, cotangents, *arguments = zip(*calls, strict=True)
+        with torch.no_grad():
+            known, together, *stacks = map(torch.stack, (values, cotangents, *arguments))
+        try:
+            with warnings.catch_warnings(action="error"):
+                batch = torch.vmap(field)(*stacks)
+            rounding = 100 * torch.finfo(self.dtype).eps * known.abs().max()
+            if batch.requires_grad and (batch - known).abs().max() <= rounding:
+                values, cotangents = (batch,), (together,)
+        except Exception:  # it branches on t, say, so its own graphs must serve
+            pass
+        parts = torch.autograd.grad(values, self.leaves, cotangents, True, allow_unused=True)
+        _accumulate(self.gradient[0], parts, 1)
 
     def undrift(self, slot: int, j: int, rows: Bank, i: int, bank: Bank, r: int) -> None:
         self.lag_gradient[j] -= rows[i].reshape(self.lanes, -1) @ bank[r]
@@ -258,7 +282,7 @@ def _accumulate(totals: list[Tensor], parts: Any, factor: float) -> None:
     if any(part is None for part in parts):
         pairs = [pair for pair in zip(totals, parts, strict=True) if pair[1] is not None]
         totals, parts = [total for total, _ in pairs], tuple(part for _, part in pairs)
-    if totals:
+    if parts:
         torch._foreach_add_(totals, parts, alpha=factor)
 
 

@@ -163,6 +163,7 @@ class Work:
 
     rounds: int  # of refinement so far
     last_error: float
+    slack: float  # the gradient's tolerance over rtol
 
     # The outcome
     status: int

@@ -93,6 +93,11 @@ class Watcher:
         result = self._run(args)
         return self._probe(args) if self._strangers(result, args) else result
 
+    @property
+    def plain(self) -> bool:
+        """Whether the function can be called again, and unwatched, with no other effect."""
+        return not (self.random or self.stateful or self._stand_ins)
+
     def _run(self, args: Sequence[Tensor]) -> Tensor:
         if not self._stand_ins:
             return self.function(*args)

@@ -29,6 +29,7 @@ MAX_STEPS = 100_000
 # The field's graphs are kept for the sweep while they fit in this many bytes. Otherwise the sweep
 # repeats each call, and memory holds only the steps. Images, where memory runs out first, get less.
 KEPT_BYTES, KEPT_IMAGE_BYTES = 256e6, 8e6
+BATCH_BYTES = 3e6  # of small calls that the sweep repeats as one batch, to suit a CPU's cache
 
 
 class Problem:
@@ -189,10 +190,15 @@ class TensorRun(Run):
         rows = w.zeros((len(times), w.lanes * w.length))
         rows[:, : w.length] = w.row(cotangents).reshape(len(times), w.length)
         w.call, w.status, w.rounds = self._call_again, work.OK, 0
+        small = self.watcher.bytes < BATCH_BYTES / 16 and not w.forgetful
+        w.deferred = [] if w.dt and w.leaves and small and self.watcher.plain else None
         with torch.enable_grad(), np.errstate(all="ignore"):
             while w.status == work.OK and refine(w, sweep(w, times.tolist(), rows)):
                 integrate(w)
-        w.call = self.watcher
+            calls, size = w.deferred or [], int(BATCH_BYTES / max(self.watcher.bytes, 1))
+            for first in range(0, len(calls), size or 1):
+                w.settle_up(self.problem.field, calls[first : first + size])
+        w.call, w.deferred = self.watcher, None
         if w.forgetful:
             w.graphs.clear()
         check(w, delay_name)
