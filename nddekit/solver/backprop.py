@@ -15,7 +15,7 @@ from torch import Tensor
 from nddekit.engine.kernel import STATUS
 from nddekit.engine.past import sample
 from nddekit.engine.settings import Settings
-from nddekit.engine.tensors import BackpropWork
+from nddekit.engine.tensor_backprop import BackpropWork
 from nddekit.models.lowering import CORNER, JUMP
 
 from .equation_run import EquationRun

@@ -17,7 +17,8 @@ from nddekit.engine.adjoint import refine, sweep
 from nddekit.engine.forward import integrate
 from nddekit.engine.past import sample
 from nddekit.engine.settings import Settings, default_rtol
-from nddekit.engine.tensors import AdjointWork, TensorWork
+from nddekit.engine.tensor_adjoint import AdjointWork
+from nddekit.engine.tensors import TensorWork
 from nddekit.models.dde import DDE
 from nddekit.models.pieces import Past
 
