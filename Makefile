@@ -6,7 +6,7 @@ ENGINE_TESTS := tests/test_reference.py tests/test_known_faults.py tests/test_eq
 .PHONY: lab test setup notebooks figures benchmarks
 
 lab: setup
-	$(RUN) -m jupyterlab notebooks/00_start_here.ipynb --ServerApp.root_dir=. $(ARGS)
+	$(RUN) -m jupyterlab notebooks/00_start_here.ipynb --ServerApp.root_dir=. --allow-root $(ARGS)
 
 test: setup
 	$(RUN) -m ruff check .
