@@ -1,7 +1,10 @@
 """Solutions and derivatives against closed forms and an independent solver."""
 
 import pytest
-from reference import CASES, MODELS, errors
+import torch
+from reference import CASES, MODELS, errors, problem
+
+import nddekit as nk
 
 CONSTANT = [name for name in CASES if MODELS[name][1]]
 LAST = slice(-1, None)
@@ -35,3 +38,13 @@ def test_backprop(name, kind):
     solution, derivatives = errors(name, kind, LAST, gradient="backprop")
     assert solution < 1e-5
     assert derivatives < 1e-4
+
+
+def test_many_backward_passes_do_not_compound_the_mesh():
+    p, arguments = problem("forcing_switched_off", "dde")
+    solution = nk.solve(**arguments, rtol=1e-9)
+    sizes = []
+    for row in (1, 2, 3, 4):
+        torch.autograd.grad(solution.x[row, 0], p["b"], retain_graph=True)
+        sizes.append(len(solution.mesh))
+    assert solution.steps < sizes[0] and sizes[-1] <= 2 * sizes[0]

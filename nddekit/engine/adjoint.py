@@ -167,7 +167,9 @@ def refine(w: Work, error: float) -> bool:
         return False
     for n in range(w.first, w.count):
         blamed += blame(w, n)
-    local = math.isfinite(error) and blamed > error / 2
+    # Delayed terms put noise in the blame. Where most of it cancels, try all steps first.
+    noisy = blamed > 10 * error and w.rounds == 0 and not w.cornered
+    local = math.isfinite(error) and blamed > error / 2 and not noisy
     least = 2 if w.rounds and error > w.last_error / 2 else 1
     w.stops, w.rounds, w.last_error = 0, w.rounds + 1, error
     for n in range(w.first, w.count):
