@@ -47,8 +47,19 @@ _BLOW_UP = (
 )
 
 
+def grew(peak: float, initial: float, elapsed: float) -> bool:
+    """Whether a solve that broke down had first grown enough to call that a blow-up."""
+    return elapsed > 0 and peak > 1e3 * initial
+
+
 def failure(
-    status: int, time: float, grew: bool, name: str, lag: float, limit: int, member: Sequence[int]
+    status: int,
+    time: float,
+    blew_up: bool,
+    name: str,
+    lag: float,
+    limit: int,
+    member: Sequence[int],
 ) -> Exception:
     """The exception for a status of the engine. `name` is the lookup to blame, if there is one."""
     where = f" in batch member {list(member)}" if member else ""
@@ -62,7 +73,7 @@ def failure(
             f"{name} is needed beyond the end of its Series{where}. Give samples that cover the "
             "whole span, or solve to an earlier time."
         )
-    if grew and status in (work.STALLED, work.NOT_FINITE):
+    if blew_up and status in (work.STALLED, work.NOT_FINITE):
         cause = _BLOW_UP
     else:
         cause = _CAUSES[status].format(name=name, limit=limit)

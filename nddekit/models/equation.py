@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nddekit.arrays import as_tensor
 
 from .codegen import Compiled, compile_model, torch_function
-from .lowering import CORNER, JUMP, STATE, Lowered, T
+from .lowering import STATE, Lowered, T
 from .tracing import Traced, symbol, trace
 
 
@@ -177,8 +177,7 @@ class EquationModel(nn.Module):
         p, t = list(self.values().values()), as_tensor(t, "t")
         z, states = [x], iter(delayed)
         for lookup, time in zip(equation.lowered.lookups, equation.torch_times, strict=True):
-            switch = lookup.source in (JUMP, CORNER)
-            z.append((time(p, t, *z) > 0).to(x) if switch else next(states))
+            z.append((time(p, t, *z) > 0).to(x) if lookup.switch else next(states))
         value = equation.torch_rhs(p, t, *z)
         return value.expand(torch.broadcast_shapes(value.shape, x.shape))
 

@@ -62,6 +62,11 @@ class Lookup(NamedTuple):
     varying: bool
     text: str
 
+    @property
+    def switch(self) -> bool:
+        """Whether it reads the built-in unit step, for which no time is in the future."""
+        return self.source in (JUMP, CORNER)
+
 
 class Lowered:
     """`rhs` and `lookups` in the symbols T, p0, p1, ... and z<row>_<column>.

@@ -16,7 +16,7 @@ from nddekit.engine.kernel import STATUS
 from nddekit.engine.past import sample
 from nddekit.engine.settings import Settings
 from nddekit.engine.tensor_backprop import BackpropWork
-from nddekit.models.lowering import CORNER, JUMP
+from nddekit.models.pieces import Past
 
 from .equation_run import EquationRun
 from .solution import Run, final
@@ -27,9 +27,15 @@ class BackpropRun(Run):
     """One `BackpropWork` for each member that has its own mesh, or None where it failed."""
 
     def __init__(
-        self, works: Sequence[BackpropWork | None], like: Run | Problem, x: Tensor
+        self,
+        works: Sequence[BackpropWork | None],
+        past: Callable[[float], Past],
+        x: Tensor,
+        span: tuple[float, float],
+        settings: Settings,
     ) -> None:
-        self.works, self.past, self.x = works, like.past, x
+        self.works, self.past, self.x = works, past, x
+        self.span, self.settings = span, settings
         self.one_mesh = len(works) == 1
         self.steps = max((w.count - w.first for w in works if w), default=0)
         self.evaluations = max((w.evaluations for w in works if w), default=0)
@@ -85,9 +91,7 @@ def backprop_dde(problem: Problem, times: np.ndarray, settings: Settings, stops:
     w.causal.update(dict.fromkeys(range(w.lookups), 1))
     w.carrying = problem.delays.requires_grad
     advance(w, stops, delay_name)
-    run = BackpropRun([w], problem, past.start.detach())
-    run.span, run.settings = span, settings
-    return run
+    return BackpropRun([w], problem.past, past.start.detach(), span, settings)
 
 
 def backprop_equation(pilot: EquationRun, times: np.ndarray) -> Run:
@@ -119,10 +123,8 @@ def backprop_equation(pilot: EquationRun, times: np.ndarray) -> Run:
             w.give(table, [list(piece) for piece in coef[member]])
         for j, lookup in enumerate(lookups):
             w.source[j], w.varying[j] = sources.index(lookup.source), lookup.varying
-            w.causal[j] = lookup.source not in (JUMP, CORNER)
+            w.causal[j] = not lookup.switch
         w.call = functools.partial(equation.torch_rhs, p)
         w.times = [functools.partial(time, p) for time in equation.torch_times]
         advance(w, stops, lambda j: lookups[j].text)
-    run = BackpropRun(works, pilot, x)
-    run.span, run.settings = pilot.span, pilot.settings
-    return run
+    return BackpropRun(works, pilot.past, x, pilot.span, pilot.settings)

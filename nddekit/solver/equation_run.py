@@ -74,14 +74,9 @@ class EquationRun(Run):
     def prepare(self) -> None:
         """Lay the problem out as flat arrays, and note which tensors it came from."""
         d = len(self.equation.states)
-        if (
-            isinstance(self.history, float | int)
-            and self.x0 is None
-            and math.isfinite(self.history)
-        ):
-            past = Past.constant(
-                np.array([self.history] * d, float), self.span[0]
-            )  # spares torch's cost
+        number = isinstance(self.history, float | int) and math.isfinite(self.history)
+        if number and self.x0 is None:  # the common case is spared torch's cost
+            past = Past.constant(np.array([self.history] * d, float), self.span[0])
         else:
             past = require_finite(self.past(self.reach))
         self.used = past
@@ -173,7 +168,9 @@ class EquationRun(Run):
         raise errors.failure(
             int(code),
             time,
-            peak > 1e3 * abs(initial[min(member, len(initial) - 1)]).max() and time > self.span[0],
+            errors.grew(
+                peak, abs(initial[min(member, len(initial) - 1)]).max(), time - self.span[0]
+            ),
             lookups[int(culprit)].text if lookups else "",
             lag,
             self.settings.max_steps,

@@ -96,7 +96,7 @@ class Workspace(Struct):
             entries=model.entries,
             source=[lowered.sources.index(lookup.source) for lookup in lowered.lookups],
             varying=[lookup.varying for lookup in lowered.lookups],
-            causal=[lookup.source not in (JUMP, CORNER) for lookup in lowered.lookups],
+            causal=[not lookup.switch for lookup in lowered.lookups],
         )
         self.attach(dense_t=self.arrays["dense"].T)
         self.allocate(m + 1, "lag", "segment", "cursor", "lowest", "highest", "origin", "reach")

@@ -122,7 +122,7 @@ def check(w: TensorWork, name: Callable[[int], str]) -> None:
     if w.status == work.UNRESOLVED:
         warnings.warn(errors.UNRESOLVED, RuntimeWarning, stacklevel=2)
     elif w.status != work.OK:
-        grew = w.time > w.start and w.peak > 1e3 * abs(w.initial[0]).max().item()
+        grew = errors.grew(w.peak, abs(w.initial[0]).max().item(), w.time - w.start)
         blamed = name(w.culprit) if w.culprit >= 0 and w.lookups else ""
         raise errors.failure(w.status, w.time, grew, blamed, w.lag[w.culprit], w.max_steps, ())
 
