@@ -147,6 +147,22 @@ def test_a_corner_does_not_spoil_the_gradient():
     assert c.grad.item() == approx(2 - math.log(2), abs=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_float32_relu_network_gets_its_gradient_to_the_tolerance(seed):
+    torch.manual_seed(seed)
+    field, x = nk.layers.MLP(2, activation=torch.nn.ReLU), torch.randn(2)
+    for weights in field.parameters():
+        weights.data *= 1.5
+
+    def gradient(x, **options):
+        model = nk.DDE(field.to(x.dtype), 0.4)
+        loss = nk.solve(model, x, [0, 3], **options).x[-1].square().sum()
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
+
+    fine = gradient(x.double(), method="heun", dt=0.004, gradient="backprop")
+    assert (gradient(x) - fine).abs().max() < 2.5e-3 * fine.abs().max()
+
+
 def test_nothing_needs_a_gradient(gradient):
     model = nk.DDE(lambda t, x, y: -y, torch.tensor(1.0))
     x = nk.solve(model, 1.0, [0, 1.5], gradient=gradient).x

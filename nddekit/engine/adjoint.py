@@ -17,8 +17,9 @@ from .tableaus import TERMS
 from .work import IMPLICIT, INTERRUPTED, LAG_SLOT, OK, UNRESOLVED, Bank, Work, shared
 
 # The gradient's tolerance over rtol. The estimate is several times too high where f is smooth, as
-# it is of the fourth-order solution, but up to a hundred times too low at a corner of f.
-SMOOTH_SLACK, CORNERED_SLACK = 200.0, 10.0
+# it is of the fourth-order solution. At a corner of f it is too low: up to ten times on the coarse
+# mesh of a loose tolerance, and a hundred times on a fine one.
+SMOOTH_SLACK, COARSE_CORNER_SLACK, FINE_CORNER_SLACK = 200.0, 20.0, 10.0
 ROUNDS = 16
 
 
@@ -82,7 +83,8 @@ def excess(w: Work) -> float:
         w.slack = SMOOTH_SLACK * math.sqrt(max((w.count - w.first) / 300, 1.0))
     tolerance = max(w.rtol, 1e-13) * w.slack
     if w.cornered:
-        tolerance = min(tolerance, max(w.rtol, 1e-8) * CORNERED_SLACK)
+        slack = COARSE_CORNER_SLACK if w.rtol > 1e-6 else FINE_CORNER_SLACK
+        tolerance = min(tolerance, max(w.rtol, 1e-8) * slack)
     costate = worst = 0.0
     for g in range(w.state_group, w.groups):
         costate = max(costate, w.summit[g])

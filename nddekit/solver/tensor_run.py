@@ -172,7 +172,7 @@ class TensorRun(Run):
                 "controlled. Call eval() on it, or take fixed steps with method='rk4' and dt."
             )
         self.witness = args, value.detach().clone()
-        w.call, w.cornered = watcher, watcher.cornered and w.dtype is torch.float64
+        w.call, w.cornered = watcher, watcher.cornered
         if not (watcher.random or watcher.stateful):  # then a call can be repeated
             w.keeps = (KEPT_BYTES if len(w.shape) < 3 else KEPT_IMAGE_BYTES) / watcher.bytes
             w.forgetful = w.dt > 0 and (w.end - w.start) / w.dt * w.stages > w.keeps
