@@ -46,6 +46,20 @@ def test_a_history_whose_derivative_is_rougher_than_itself(basic):
     assert b.grad.item() == approx(1 / 60 - math.sin(60) / 3600, abs=1e-6)
 
 
+def test_fixed_steps_leave_the_samples_of_a_history_behind(basic):
+    s = np.linspace(-np.pi / 2, 0, 101)
+    history = nk.Series(s, np.sin(s)[:, None], "cubic")
+    solution = nk.solve(basic(tau=np.pi / 2), history, [0, 50], method="rk4", dt=0.2)
+    assert solution.x[-1].item() == approx(np.sin(50), abs=1e-4)
+    assert solution.steps < 2 * 50 / 0.2
+
+
+def test_a_float32_module_serves_as_history(basic):
+    history = torch.nn.Sequential(torch.nn.Unflatten(0, (-1, 1)), torch.nn.Linear(1, 1))
+    nk.solve(basic(), history, [0, 1]).x[-1].backward()  # x(1) = b - (b - w / 2)
+    assert [p.grad.item() for p in history.parameters()] == approx([0.5, 0], abs=1e-4)
+
+
 def test_a_history_with_a_corner(basic):
     tau = leaf(1.0)
     x = nk.solve(basic(tau=tau), lambda s: (s + 0.3).abs(), [0, 0.9]).x[-1].sum()

@@ -57,8 +57,11 @@ def prepare_lookups(w: Work) -> None:
     while w.depth < w.order and descendants * (delays + w.depth) <= DESCENDANTS * w.depth:
         descendants = descendants * (delays + w.depth) // w.depth
         w.depth += 1
-    if delays == 1 and 0 < w.dt <= w.shortest < math.inf:
-        w.depth = 2**62  # a mesh with period τ: every lookup falls where a stage once did
+    # On a mesh with period τ every lookup falls where a stage once did. That is not worth having
+    # if the corners of a finely sampled Series would then set the step for ever.
+    corners = w.given_breaks - 2
+    if delays == 1 and 0 < w.dt <= w.shortest < math.inf and corners * w.dt <= w.shortest:
+        w.depth = 2**62
 
 
 @shared

@@ -39,8 +39,11 @@ def as_past(
     if not callable(history):
         return Past.constant(as_tensor(history, "history"), t0)
 
+    weights = history.parameters() if isinstance(history, torch.nn.Module) else ()
+    like = max(weights, key=Tensor.numel, default=device)
+
     def function(s: Tensor) -> Tensor:
-        values = as_tensor(history(s.to(device)), "The history's result")
+        values = as_tensor(history(s.to(like)), "The history's result")
         if values.shape[:1] != s.shape:
             raise ValueError(
                 f"The history gave the shape {tuple(values.shape)} for {len(s)} times. It must "
