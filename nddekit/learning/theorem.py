@@ -1,5 +1,6 @@
 """Theorem 1 of Stephany et al., *Learning the Delay in Delay Differential Equations*."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -84,12 +85,7 @@ def adjoint(
     thetas, delays = list(named.values()), model.delays.detach().reshape(-1).to(T)
     lags = torch.cat([torch.zeros(1), delays])
 
-    @torch.enable_grad()
-    def linearise(t: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """f along the solution, and the x and ys that it can be differentiated in."""
-        with torch.no_grad():
-            states = [state.clone().requires_grad_() for state in x((t - lags).clamp(start, T))]
-        return model.field(t, *states), states
+    f_at_each = _over_rows(model.field, delays, x_T)
 
     def cost(function: Callable[..., Tensor] | None, *arguments: Tensor) -> Tensor:
         with torch.enable_grad():
@@ -112,26 +108,30 @@ def adjoint(
 
     def backwards(s: Tensor, z: Tensor, *z_ahead: Tensor) -> Tensor:
         t, lam = -s, unpack(z)[0]
-        f, (x_t, *ys) = linearise(t)
-        ell = cost(running, t, x_t)
-        # Each of these is the derivative of ℓ - <λ, f>.
-        by_x, *others = _pull([(ell, torch.ones_like(ell)), (f, -lam)], [x_t, *ys, *thetas])
-        by_ys, by_theta = others[: len(ys)], others[len(ys) :]
-        lam_dot, by_tau, by_x0 = by_x, torch.zeros_like(delays), sum(by_ys, 0 * lam)
-        for k, (tau, later) in enumerate(zip(delays, z_ahead, strict=True)):
-            f_ahead, states = linearise(torch.minimum(t + tau, T))
-            (echo,) = _pull([(f_ahead, unpack(later)[0])], [states[1 + k]])  # f_yᵀ λ at t + τ
-            lam_dot = lam_dot - echo
-            by_tau[k] = (echo * f).sum()
-            by_x0 = by_x0 + echo  # from 0 to τ is from 0 to T, less from τ to T
+        times = (t + lags).clamp(max=T)  # t, then t + τ for each delay
+        states = x((times[:, None] - lags).clamp(start, T))  # x and the ys, at each of those
+        now, ahead = states[0].requires_grad_(), states[1:].requires_grad_()
+        with torch.enable_grad():
+            f, ell = model.field(t, *now.unbind()), cost(running, t, now[0])
+        # Each of these is a derivative of ℓ - <λ, f>.
+        by_now, *by_theta = _pull([(ell, torch.ones_like(ell)), (f, -lam)], [now, *thetas])
+        echoes = by_now[1:]  # f_yᵀ λ at t + τ, for each delay
+        if z_ahead:
+            with torch.enable_grad():
+                f_ahead = f_at_each(times[1:], *ahead.unbind(1))
+            (pulled,) = _pull([(f_ahead, unpack(torch.stack(z_ahead))[0])], [ahead])
+            echoes = pulled.diagonal(1).movedim(-1, 0)
+        lam_dot = by_now[0] - echoes.sum(0)
+        by_tau = (echoes * f).reshape(len(delays), lam.numel()).sum(1)
+        by_x0 = (by_now[1:] + echoes).sum(0)  # from 0 to τ is from 0 to T, less from τ to T
         return pack(-lam_dot, ell, by_tau, by_x0, *by_theta)
 
     end = x_T.clone().requires_grad_()
     g = cost(terminal, end)
     g_x, *g_theta = _pull([(g, torch.ones_like(g))], [end, *thetas])
     z_T = pack(-g_x, g, 0 * delays, 0 * x_T, *g_theta)
-    corners = torch.cat([x.t, (x.breakpoints[:, None] - lags).flatten()])
-    stops = (-corners[corners >= start]).unique()
+    corners = torch.cat([x.t, x.breakpoints])
+    stops = (-corners).unique()
     with torch.no_grad():
         z = solve(
             DDE(backwards, delays), 0 * z_T, [-T, -start], x0=z_T, rtol=rtol, breakpoints=stops
@@ -147,6 +147,19 @@ def adjoint(
         return unpack(z(-as_tensor(s, "s")))[0]
 
     return Adjoint(J, x, lam, delays, total, by_tau, by_x0 - lam_0)
+
+
+def _over_rows(field: Callable[..., Tensor], delays: Tensor, x: Tensor) -> Callable[..., Tensor]:
+    """The field on stacks of times and states: as one batch if there are many, and it allows."""
+
+    def one_by_one(*stacks: Tensor) -> Tensor:
+        return torch.stack([field(*row) for row in zip(*stacks, strict=True)])
+
+    if len(delays) > 1:
+        with contextlib.suppress(Exception):  # it branches on t, say
+            torch.vmap(field)(delays, *x.expand(len(delays) + 1, len(delays), *x.shape))
+            return torch.vmap(field)
+    return one_by_one
 
 
 def _pull(pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
