@@ -4,9 +4,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-MAX_NUMBERS = 500_000_000
+
+def as_array(value: Any, name: str = "The value") -> np.ndarray:
+    """A float64 copy on the host. What is masked, None or pandas' NA becomes NaN."""
+    if _holds_tensor(value):
+        return as_tensor(value, name).numpy(force=True).astype(np.float64, order="C")
+    array = np.asarray(value)
+    if array.dtype.kind in "OU" and array.ndim:
+        from pandas import isna
+
+        try:
+            array = np.where(isna(array), np.nan, array.astype(object)).astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must hold numbers, with NaN where missing: {error}") from None
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.")
+    array = array.astype(np.float64, order="C")
+    if np.ma.isMaskedArray(value):
+        array[np.ma.getmaskarray(value)] = np.nan
+    return array
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -15,37 +33,40 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if value.is_complex():
             raise TypeError(f"{name} is complex. Give its real and imaginary parts as two states.")
         return value if value.is_floating_point() else value.double()
-    if isinstance(value, list | tuple) and _holds_tensor(value):
-        parts = [as_tensor(part, name) for part in value]
-        device = max((part.device for part in parts), key=lambda device: device.type != "cpu")
-        return torch.stack([part.to(device) for part in torch.broadcast_tensors(*parts)])
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiub":
-        raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.")
-    return torch.from_numpy(array.astype(np.float64, order="C"))
+    if not _holds_tensor(value):
+        return torch.from_numpy(as_array(value, name))
+    parts = [as_tensor(part, name) for part in value]
+    device = max((part.device for part in parts), key=lambda device: device.type != "cpu")
+    return torch.stack([part.to(device) for part in torch.broadcast_tensors(*parts)])
 
 
 def _holds_tensor(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return any(map(_holds_tensor, value))
     return isinstance(value, Tensor)
 
 
-def as_array(value: Tensor | np.ndarray) -> np.ndarray:
-    """A float64 copy on the host."""
-    array = value.numpy(force=True) if isinstance(value, Tensor) else value
-    return array.astype(np.float64, order="C")
+def attach(module: nn.Module, name: str, value: Any) -> None:
+    """Give a module a tensor as it is, or numbers as a new parameter, in place of any before."""
+    tensor = as_tensor(value, name)
+    if not (isinstance(value, Tensor) or tensor.requires_grad):
+        tensor = nn.Parameter(tensor, requires_grad=tensor.numel() > 0)
+    if isinstance(tensor, nn.Parameter):
+        module._buffers.pop(name, None)
+        module.register_parameter(name, tensor)
+    else:
+        module._parameters.pop(name, None)
+        module.register_buffer(name, tensor)
 
 
 def as_times(value: Any, name: str, least: int) -> np.ndarray:
     """Finite times that increase, as a float64 array."""
-    tensor = as_tensor(value, name)
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if _holds_tensor(value) and as_tensor(value, name).requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires a gradient, which is not supported. Detach it, and use solution(s) "
             "for derivatives in the time s."
         )
-    times = as_array(tensor)
+    times = as_array(value, name)
     if times.ndim != 1 or len(times) < least:
         raise ValueError(
             f"{name} must be a 1-D sequence of {least} or more times, not of shape {times.shape}."
@@ -60,12 +81,3 @@ def as_times(value: Any, name: str, least: int) -> np.ndarray:
             f"{times[i + 1]:g}. Sort the times and drop repeats."
         )
     return times
-
-
-def check_output(numbers: int) -> None:
-    """Refuse a result that would exhaust the memory."""
-    if numbers > MAX_NUMBERS:
-        raise ValueError(
-            f"The result would hold {numbers:,} numbers, and the limit is {MAX_NUMBERS:,}. "
-            "Ask for fewer times, or split the batch."
-        )

@@ -21,7 +21,9 @@ from typing import Any
 
 import numpy as np
 import sympy
-import torch
+
+from nddekit.arrays import as_array
+from nddekit.reports import PLAIN
 
 _LOOKS = {
     "unattempted": ("Not tried yet.", "#999999"),
@@ -44,7 +46,8 @@ class Verdict:
     def _repr_html_(self) -> str:
         title, colour = _LOOKS[self.status]
         style = f"border-left: 4px solid {colour}; background: {colour}1f; padding: 6px 10px"
-        return f'<div style="{style}"><b>{title}</b> {html.escape(self.message)}</div>'
+        words = f"<b>{title}</b> {html.escape(self.message)}"
+        return f'<div class="{PLAIN}" style="{style}">{words}</div>'
 
 
 class _Unattempted(BaseException):
@@ -125,12 +128,6 @@ def _matches(result: Any, expected: Any, tol: float) -> bool:
         return bool(expected(result))
     if isinstance(expected, str | bool):
         return str(result).strip().lower() == str(expected).lower()
-    got, want = _numbers(result), _numbers(expected)
+    got, want = as_array(result, "It").squeeze(), as_array(expected).squeeze()
     scale = np.abs(want).max() or 1.0
     return got.shape == want.shape and bool(np.abs(got - want).max() <= tol * scale)
-
-
-def _numbers(value: Any) -> np.ndarray:
-    if isinstance(value, list | tuple):
-        return np.array([_numbers(part) for part in value]).squeeze()
-    return np.asarray(value.tolist() if torch.is_tensor(value) else value, dtype=float).squeeze()

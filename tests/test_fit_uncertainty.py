@@ -162,6 +162,7 @@ def test_markup_stays_text_in_the_table_and_the_plot():
     assert "&lt;i&gt;" in html and "<i>" not in html and "<b>" not in html
     figure = result.plot()
     figure.canvas.draw()
+    assert figure.axes[0].get_ylabel() == r"<b>\$x"
     curve, residuals, _ = (ax.lines[-1].get_ydata() for ax in figure.axes)
     assert curve[-1] == pytest.approx(result.predict([10.0]).item())
     np.testing.assert_array_equal(residuals, result.residuals)

@@ -274,7 +274,7 @@ def test_what_has_no_answer_is_refused_with_the_reason():
         (ValueError, "count is 0", lambda: stability.roots(logistic, 0)),
         (ValueError, "near is", lambda: stability.roots(logistic, near=[1, 2])),
         (ValueError, "tau would be -1", lambda: stability.chart(logistic, {"tau": [-1, 1]})),
-        (ValueError, "no parameter 'k'", lambda: stability.chart(logistic, {"k": [1]})),
+        (ValueError, "'k' is not a known parameter", lambda: stability.chart(logistic, {"k": [1]})),
         (ValueError, "limit", lambda: stability.chart(logistic, {"r": np.ones(2_000_000)})),
         (ValueError, "positive", lambda: stability.lyapunov(logistic, 1.0, span=-1)),
         (ValueError, "shape", lambda: stability.lyapunov(logistic, [1.0, 2.0])),

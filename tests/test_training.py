@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pandas as pd
 import pytest
 import sympy
 import torch
@@ -192,6 +193,25 @@ def test_a_landscape_in_many_chunks_over_the_history_or_with_a_loss_of_ones_own(
     assert land.loss == pytest.approx((values - 1) ** 2 * (exact(SHORT) ** 2).sum(), abs=1e-9)
     land = nk.landscape(lagged(), [0, 1], [1, 0], {"a": values}, loss=lambda x, d: (x - d).sum())
     assert land.loss == pytest.approx(1 - values, abs=1e-9)
+
+
+@pytest.mark.parametrize("members", [3, 16])
+def test_a_landscape_over_a_batch_of_histories_and_over_one_of_them(members):
+    starts = torch.linspace(1, 2, members, dtype=torch.float64)[:, None]
+    data, taus = exact(SHORT[:, None], c=starts.numpy().T), np.linspace(1, 1.5, 20)
+    over = {"tau": taus, "x0[1, 0]": [0.5, 3.0]}
+    land = nk.landscape(lagged(), SHORT, data, over, history=starts, loss="squares")
+    for (i, j), loss in np.ndenumerate(land.loss):
+        c = np.where(np.arange(members) == 1, over["x0[1, 0]"][j], starts.numpy().T)
+        assert loss == pytest.approx(((exact(SHORT[:, None], 1, taus[i], c) - data) ** 2).sum())
+
+
+def test_every_spelling_of_a_gap_is_skipped():
+    gap, clean = np.arange(len(SHORT)) % 3 == 1, exact(SHORT)
+    masked = np.ma.array(np.where(gap, -999, clean), mask=gap)
+    table = pd.DataFrame({"x": clean}, dtype="Float64").mask(gap[:, None])
+    for data in (masked, table, masked.tolist()):
+        assert nk.train(lagged(), SHORT, data, epochs=0).loss[0] < 1e-12
 
 
 def test_minima_are_the_aliases_of_a_sine():

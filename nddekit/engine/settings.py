@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from nddekit.checks import require_known
+
 from .tableaus import METHODS
 
 
@@ -53,8 +55,7 @@ def settings(
     tracking: bool = True,
 ) -> Settings:
     """Check the options, and fill in the defaults for a dtype with the rounding unit eps."""
-    if method not in METHODS:
-        raise ValueError(f"method={method!r} is not known. Choose from {', '.join(METHODS)}.")
+    require_known(method, METHODS, "method")
     rtol = default_rtol(eps) if rtol is None else _positive("rtol", rtol)
     if atol is not None and not 0 <= atol < math.inf:
         raise ValueError(f"atol must be a finite number, 0 or more, not {atol}.")

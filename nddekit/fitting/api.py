@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nddekit.arrays import as_array
+from nddekit.checks import require_known
+from nddekit.models.equation import EquationModel
+
 from .box import Box
-from .data import Clock, numbers, record
+from .data import Clock, record
+from .inference import Inference
 from .parallel import processes, spread
-from .pose import check_names, labels, pose, starting_values
+from .pose import labels, pose
 from .result import Result
 from .strategy import estimate
 
@@ -85,8 +90,13 @@ def fit(
     >>> round(result.params["tau"], 1)
     1.4
     """
-    starting_values(model)
-    check_names("search", [search], ["global", "local"])
+    if not isinstance(model, EquationModel):
+        raise TypeError(
+            f"fit needs a model made with @nk.equation, such as nk.systems.logistic(), but got "
+            f"{type(model).__name__}. Call an equation to make a model. To learn an nk.DDE or a "
+            "network by gradient descent, use nk.train or nk.layers"
+        )
+    require_known(search, ["global", "local"], "search")
     several = isinstance(t, list | tuple) and len(t) > 0 and np.ndim(t[0]) > 0
     ts = list(t) if several else [t]
 
@@ -114,10 +124,11 @@ def fit(
     records = [record(*arguments) for arguments in zip(*columns, strict=True)]
     choices = observe, fixed, scale, loss, weights is not None, segment
     problem = pose(model, records, labels(datas[0]), each("history", history), *choices)
-    check_names("bounds", bounds or {}, problem.names)
+    for name in bounds or {}:
+        require_known(name, problem.names, "parameter to bound")
     box, rng = Box(problem, bounds or {}), np.random.default_rng(seed)
     problem, pool = estimate(problem, box, rng, local=search == "local")
-    return Result(problem, box, pool, seed)
+    return Result(Inference(problem, box, pool, seed))
 
 
 def study(
@@ -129,7 +140,7 @@ def study(
     of every `Result.to_frame`, indexed by (parameter, run).
     """
     options = {"model": model, "t": t, **options}
-    jobs = [(run, numbers(data, "data"), options) for run, data in enumerate(datasets)]
+    jobs = [(run, as_array(data, "data"), options) for run, data in enumerate(datasets)]
     frames = spread(_run, jobs, executor or processes(), "fitting")
     table = pd.concat(frames, keys=range(len(frames)), names=["run"]).swaplevel()
     return table.sort_index()

@@ -7,24 +7,14 @@ import numpy as np
 import pandas as pd
 import torch
 
+from nddekit.arrays import as_array
+from nddekit.checks import require_known
 from nddekit.models.series import Series
 
 SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 SECONDS |= {"weeks": 7 * 86400, "years": 31557600}
 DATES = ("date", "datetime", "datetime64")
 SPANS = ("timedelta", "timedelta64")
-
-
-def numbers(values: Any, name: str) -> np.ndarray:
-    """A float64 copy, with NaN for whatever is missing."""
-    try:
-        if isinstance(values, pd.Series | pd.DataFrame):
-            return values.to_numpy(float, na_value=np.nan, copy=True)
-        if torch.is_tensor(values):
-            values = values.detach().cpu().numpy()
-        return np.array(np.ma.filled(np.ma.asarray(values, float), np.nan))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold numbers, with NaN where missing: {error}") from None
 
 
 def _kind(t: Any) -> str:
@@ -53,14 +43,15 @@ class Clock:
     def __call__(self, t: Any) -> np.ndarray:
         kind = _kind(t)
         if kind not in DATES + SPANS:
-            return numbers(t, "t (unless it holds dates; see pandas.to_datetime)")
+            return as_array(t, "t (unless it holds dates; see pandas.to_datetime)")
         if kind in DATES and self.origin is None:
             raise ValueError("these times are dates, but those of the fit are not; give numbers")
-        if self.unit not in SECONDS:
-            raise ValueError(f"unit is {self.unit!r}, but dates need one of {', '.join(SECONDS)}")
+        require_known(self.unit, SECONDS, "unit for dates")
         flat = np.ravel(t)
         spans = pd.to_timedelta(flat) if kind in SPANS else pd.to_datetime(flat) - self.origin
-        return np.reshape(np.array(spans / pd.Timedelta(seconds=SECONDS[self.unit])), np.shape(t))
+        return np.reshape(
+            np.array(spans / pd.Timedelta(seconds=SECONDS[str(self.unit)])), np.shape(t)
+        )
 
 
 @dataclass(frozen=True)
@@ -81,13 +72,13 @@ class Record:
 
 def record(t: Any, data: Any, weights: Any, inputs: Any, t0: Any, clock: Clock) -> Record:
     """Check one experiment, and drop what is missing."""
-    t, y = clock(t), numbers(data, "data")
+    t, y = clock(t), as_array(data, "data")
     if t.ndim != 1 or y.ndim not in (1, 2) or len(t) != len(y):
         raise ValueError(
             f"t has shape {t.shape} and data has shape {y.shape}, but data needs one row for each "
             "time: give t as (n,), and data of the same length as (n,) or (n, columns)"
         )
-    w = np.ones(len(t)) if weights is None else numbers(weights, "weights")
+    w = np.ones(len(t)) if weights is None else as_array(weights, "weights")
     if w.shape not in (y.shape, t.shape):
         raise ValueError(f"weights has shape {w.shape}, but needs that of t or data, {y.shape}")
     shape, y, w = y.shape, np.column_stack([y]), np.column_stack([w])
@@ -120,7 +111,7 @@ def _input(name: str, values: Any, t: np.ndarray) -> Series:
     """A column beside t becomes a series that holds each value until the next."""
     if isinstance(values, Series):
         return values
-    values = numbers(values, f"the input {name}")
+    values = as_array(values, f"the input {name}")
     if values.shape != t.shape:
         raise ValueError(
             f"the input {name} has shape {values.shape}, but needs one value for each of the "

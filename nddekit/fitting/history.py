@@ -11,34 +11,23 @@ import torch
 
 from nddekit.arrays import as_array
 from nddekit.engine.work import SMOOTH
-from nddekit.models.pieces import LEFT, WIDTH, Past
-from nddekit.solver.history import as_past
+from nddekit.models.pieces import POINTS, QUARTIC, Past, evaluate
+from nddekit.solver.history import plain_past, require_states
 
-from .data import Record, numbers
+from .data import Record
 from .observe import keyword_defaults
 
-NODES = 0.5 - 0.5 * np.cos(np.linspace(0, np.pi, 5))
-QUARTIC = np.linalg.inv(np.vander(NODES, increasing=True))  # values at the nodes -> coefficients
+PIECES = 48  # of a function whose parameters are fitted
 B_SPLINE = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
 
 
-def evaluate(past: Past, times: np.ndarray) -> np.ndarray:
+def at(past: Past, times: np.ndarray) -> np.ndarray:
     """(len(times), *shape), at times before the initial one."""
-    piece = np.maximum(np.searchsorted(past.table[:-1, LEFT], times, side="right") - 1, 0)
-    theta = (times - past.table[piece, LEFT]) / past.table[piece, WIDTH]
-    powers = np.vander(theta, past.coef.shape[1], increasing=True)
-    return np.einsum("nt,nt...->n...", powers, past.coef[piece])
+    return evaluate(past.table, torch.from_numpy(past.coef), torch.from_numpy(times)).numpy()
 
 
 def _smooth(knots: np.ndarray, coef: np.ndarray) -> Past:
     return Past.between(knots, coef, coef[-1].sum(0), [SMOOTH] * len(coef) + [1])
-
-
-def _fit_states(values: np.ndarray, lead: int, d: int) -> np.ndarray:
-    """With a last axis over the states, after `lead` other axes."""
-    if values.shape[lead:] != (d,) and (values.ndim > lead or d > 1):
-        raise ValueError(f"the history gives {values.shape[lead:]} at each time, but needs ({d},)")
-    return values.reshape(*values.shape[:lead], d)
 
 
 class Constant:
@@ -66,10 +55,7 @@ class Known:
 
     def past(self, values: np.ndarray, index: dict[str, int], t0: float, reach: float) -> Past:
         if (t0, reach) not in self.sampled:
-            with torch.no_grad():
-                table, coef, start = as_past(self.history, t0, reach, 1e-8)
-            start, coef = _fit_states(as_array(start), 0, self.d), as_array(coef)
-            self.sampled[t0, reach] = Past(table, coef.reshape(*coef.shape[:2], self.d), start)
+            self.sampled[t0, reach] = plain_past(self.history, self.d, t0, reach, 1e-8)
         table, coef, start = self.sampled[t0, reach]
         first = np.eye(values.shape[1], 1)[None]
         return Past(table, coef[:, :, None, None] * first, start * first)
@@ -82,8 +68,8 @@ class Function:
         self.function, self.d, self.defaults = function, d, keyword_defaults(function)
 
     def past(self, values: np.ndarray, index: dict[str, int], t0: float, reach: float) -> Past:
-        knots = np.linspace(t0 - reach, t0, 49)
-        s = torch.from_numpy((knots[:-1, None] + reach / 48 * NODES).ravel())
+        knots = np.linspace(t0 - reach, t0, PIECES + 1)
+        s = torch.from_numpy((knots[:-1, None] + reach / PIECES * POINTS[::2]).ravel())
         own = values[:, :, [index[name] for name in self.defaults]]
         # Central differences, as users' functions need not suit forward-mode autograd.
         step = 1e-5 * (np.abs(own[:, 0]) + 0.01 * np.abs([v or 1 for v in self.defaults.values()]))
@@ -92,10 +78,12 @@ class Function:
         points = np.concatenate([own[:, :1], own[:, :1] + nudges, own[:, :1] - nudges], axis=1)
         flat = torch.from_numpy(points.reshape(-1, own.shape[2]))
         call = torch.vmap(lambda p: self.function(s, **dict(zip(self.defaults, p, strict=True))))
-        x = _fit_states(as_array(call(flat)), 2, self.d).reshape(len(own), 1 + 2 * K, -1)
+        x = as_array(call(flat))
+        require_states(x.shape[2:], self.d)
+        x = x.reshape(len(own), 1 + 2 * K, -1)
         slopes = (x[:, 1 : 1 + K] - x[:, 1 + K :]) / (2 * step[:, :K, None])
         lanes = np.concatenate([x[:, :1], own[:, 1:, :K] @ slopes], axis=1)
-        coef = QUARTIC @ lanes.reshape(*own.shape[:2], 48, 5, self.d)
+        coef = QUARTIC @ lanes.reshape(*own.shape[:2], PIECES, -1, self.d)
         return _smooth(knots, coef.transpose(2, 3, 0, 1, 4))
 
 
@@ -116,7 +104,7 @@ class Spline:
         self.basis[0, 0] = self.basis[1, 0]  # before the data, the first value holds
         self.knots = np.append(begin - length, self.knots)
         fine = np.linspace(begin, record.t0, 20 * pieces)
-        design, guesses, sizes = evaluate(_smooth(self.knots, self.basis), fine), [], []
+        design, guesses, sizes = at(_smooth(self.knots, self.basis), fine), [], []
         for k, state in enumerate(states):
             y = record.y[:, direct.index(k)] if k in direct else record.t * np.nan
             if not (seen := ~np.isnan(y)).any():
@@ -160,9 +148,11 @@ def interpret(history: Any, states: tuple[str, ...], values: dict, suffix: str) 
     for state, entry in zip(states, given, strict=True):
         if entry is None:
             entry = f"{state}0{'_history' * (f'{state}0' in values)}{suffix}"
-        if not isinstance(entry, str) and not np.isfinite(
-            entry := numbers(entry, "history").item()
-        ):
-            raise ValueError(f"the history of {state} is {entry}; give a number, or None to fit it")
+        elif not isinstance(entry, str):
+            entry = as_array(entry, "history").item()
+            if not np.isfinite(entry):
+                raise ValueError(
+                    f"the history of {state} is {entry}; give a number, or None to fit"
+                )
         entries.append(entry)
     return Constant(entries, guessed=history is None)

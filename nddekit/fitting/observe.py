@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import sympy
 
+from nddekit.checks import require_known
 from nddekit.models.equation import Equation
 
 
@@ -39,8 +40,8 @@ class Observer:
             named = [label if label in states else lower.get(label.lower()) for label in labels]
             default: Any = named if named and all(named) else states
             wanted = np.atleast_1d(default if observe is None else observe).tolist()
-        if unknown := [name for name in wanted if name not in known]:
-            raise ValueError(f"observe names {unknown[0]!r}, but can only use {', '.join(known)}")
+        for name in wanted:
+            require_known(name, known, "thing to observe")
         symbols = {name: sympy.Symbol(name, real=True) for name in wanted}
         seen = observe(**symbols) if callable(observe) else [symbols[name] for name in wanted]
         self.symbols = tuple(symbols.values())
@@ -56,6 +57,7 @@ class Observer:
                 f"what was measured with observe=, such as observe={states[0]!r}, or fill "
                 "the columns of unobserved states with NaN"
             )
+        self.labels = labels if len(labels) == k else self.labels
 
     def __call__(self, x: np.ndarray, values: np.ndarray, index: dict[str, int]) -> np.ndarray:
         """(B, n, lanes, k) from states (B, n, lanes, d) and parameters (B, lanes, N).

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nddekit.checks import require_known
 from nddekit.models.equation import EquationModel
 
 from .data import Record, pace
@@ -16,34 +17,14 @@ from .problem import LOSSES, SCALES, Problem
 MOST_PARAMETERS = 100
 
 
-def starting_values(model: Any) -> dict[str, float]:
-    """The parameters of the one equation that is to be fitted."""
-    if not isinstance(model, EquationModel):
-        raise TypeError(
-            f"fit needs a model made with @nk.equation, such as nk.systems.logistic(), but got "
-            f"{type(model).__name__}. Call an equation to make a model. To learn an nk.DDE or a "
-            "network by gradient descent, use nk.train or nk.layers"
-        )
-    if batched := [name for name, value in model.values().items() if value.numel() != 1]:
-        raise ValueError(f"{batched[0]} holds several values, but fit starts from one model")
-    return {name: value.item() for name, value in model.values().items()}
-
-
 def labels(data: Any) -> list[str]:
     """The names of the columns, if they have any."""
-    if isinstance(data, pd.Series):
-        return [str(data.name)]
-    return [str(label) for label in data.columns] if isinstance(data, pd.DataFrame) else []
-
-
-def check_names(argument: str, names: Iterable[str], known: Iterable[str]) -> None:
-    """Refuse any name that is not among the known ones."""
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"{argument} has {unknown[0]!r}, but must be among: {', '.join(known)}")
+    names = [data.name] if isinstance(data, pd.Series) else list(getattr(data, "columns", []))
+    return names if all(isinstance(name, str) for name in names) else []
 
 
 def pose(
-    model: Any,
+    model: EquationModel,
     records: list[Record],
     columns: list[str],
     history: Any,
@@ -55,9 +36,9 @@ def pose(
     segment: float | None,
 ) -> Problem:
     """Name all parameters, and measure the data's sizes."""
-    values, equation = starting_values(model), model.equation
-    check_names("scale", [scale], SCALES)
-    check_names("loss", [loss], ["squares", *LOSSES])
+    values, equation = model.numbers(), model.equation
+    require_known(scale, SCALES, "scale")
+    require_known(loss, ["squares", *LOSSES], "loss")
     if len(widths := {record.y.shape[1] for record in records}) > 1:
         raise ValueError(f"the experiments have {widths} columns; pad them to one width with NaN")
     if segment is not None and not 0 < segment < np.inf:
@@ -110,7 +91,9 @@ def pose(
             elif entry:
                 sizes.setdefault(state, abs(entry))
 
-    check_names("fixed", fixed := [fixed] if isinstance(fixed, str) else list(fixed), values)
+    fixed = [fixed] if isinstance(fixed, str) else list(fixed)
+    for name in fixed:
+        require_known(name, values, "parameter to hold fixed")
     names = [*equation.parameters, *(name for name in values if name not in equation.parameters)]
     free = np.flatnonzero([name not in fixed for name in names])
     if not 0 < len(free) <= MOST_PARAMETERS:

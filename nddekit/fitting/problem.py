@@ -71,15 +71,9 @@ class Problem:
         return max(record.t[-1] - record.t0 for record in self.records)
 
     @cached_property
-    def lags(self) -> list[sympy.Expr]:
-        """How far back each delayed state or input is read."""
-        calls = set().union(*(rate.atoms(AppliedUndef) for rate in self.equation.rhs))
-        return sorted({self.equation.t - call.args[0] for call in calls} - {0}, key=str)
-
-    @cached_property
     def lag_names(self) -> list[str]:
         """The parameters that are delays in their own right, and so are not negative."""
-        terms = [lag.as_coefficients_dict() for lag in self.lags]
+        terms = [lag.as_coefficients_dict() for lag in self.equation.lookbacks]
         terms = [term for term in terms if not term.get(sympy.S.One)]
         symbols = self.equation.symbols
         return [n for n in self.equation.parameters if any(t.get(symbols[n], 0) > 0 for t in terms)]
@@ -98,7 +92,7 @@ class Problem:
         }
         ranges[self.equation.t] = {t for r in self.records for t in (r.t0, r.t[-1])}
         longest = self.pace / 10
-        for lag in self.lags:
+        for lag in self.equation.lookbacks:
             states = {call: sympy.Dummy(call.name) for call in lag.atoms(AppliedUndef)}
             for x in states.values():
                 ranges[x] = {k * self.sizes.get(x.name, 1.0) for k in (-2, 0, 2)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from nddekit.solver.native import Simulator
 
-from .history import Spline, evaluate
+from .history import Spline, at
 from .problem import SCALES, Problem, Stretch
 
 ROUGH_ROWS = 400  # of each stretch, while searching
@@ -62,7 +62,7 @@ class Shot:
             past = history.past(values, problem.index, t0, problem.reach)
         params = values[..., : len(problem.equation.parameters)]
         x = simulator.tangents(params[:, 0], past, params[0, 1:])
-        early = evaluate(past, times[times < t0]).swapaxes(0, 1) if times[0] < t0 else None
+        early = at(past, times[times < t0]).swapaxes(0, 1) if times[0] < t0 else None
         x = x[:, 0 if t0 in times else 1 : 1 + np.sum(times > t0)]
         if early is None:
             return x

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-from sympy.core.function import AppliedUndef
 from sympy.printing.latex import LatexPrinter
 from sympy.printing.precedence import PRECEDENCE
 
@@ -69,16 +68,21 @@ def adjoint_equation(equation: Equation | EquationModel) -> Formulas:
     letter = "psi" if names & {"lambda", "lamda", "λ"} else "lambda"
     t, T, J = equation.t, sympy.Symbol("t_end" if taken else "T"), sympy.Symbol("J")
     rhs, now, delayed = equation.autonomous_form()
-    calls = {call.name: call.func for call in sympy.Tuple(*equation.rhs).atoms(AppliedUndef)}
+    calls = {call.name: call.func for call in equation.calls}
     states = [calls.get(name, sympy.Function(name)) for name in equation.states]
     lags: list[tuple[Any, Any]] = list(zip([0, *equation.lags], [now, *delayed], strict=True))
     along = {y: x(t - lag) for lag, ys in lags for x, y in zip(states, ys, strict=True)}
     lams = [sympy.Function(f"{letter}_{x}" if len(states) > 1 else letter)(t) for x in states]
 
+    users: dict[sympy.Symbol, list] = {}  # the pairs (f_i, λ_i) in which f_i holds each symbol
+    for f, lam in zip(rhs, lams, strict=True):
+        for variable in f.free_symbols:
+            users.setdefault(variable, []).append((f, lam))
+
     def pull(variable: sympy.Symbol, lag: Any = 0) -> sympy.Expr:
         """The derivative of <λ, f> in the variable, at the time t + lag."""
-        terms = [sympy.factor(f.diff(variable)) * lam for f, lam in zip(rhs, lams, strict=True)]
-        return sympy.Add(*terms).xreplace(along).subs(t, t + lag)
+        terms = [sympy.factor(f.diff(variable)) * lam for f, lam in users.get(variable, [])]
+        return sympy.Add(*terms).xreplace(along).xreplace({t: t + lag})
 
     def integral(integrand: sympy.Expr, end: sympy.Expr) -> sympy.Expr:
         sign = -1 if integrand.could_extract_minus_sign() else 1

@@ -1,6 +1,5 @@
 """Check a gradient against finite differences, and say what is wrong with it."""
 
-import html
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from nddekit.errors import SolveError
+from nddekit.reports import as_html, as_text
 
 MOST_ENTRIES = 8  # a larger tensor is checked along one random direction
 
@@ -37,15 +37,11 @@ class GradientReport:
         return [("parameter", "gradient", "finite differences", "verdict"), *body]
 
     def __repr__(self) -> str:
-        width = max(len(cells[0]) for cells in self._cells())
-        return "\n".join(f"{a:{width}} {b:>11} {c:>19}  {d}" for a, b, c, d in self._cells())
+        return as_text(self._cells())
 
     def _repr_html_(self) -> str:
-        lines = []
-        for cells in self._cells():
-            tag = "td" if cells[-1] == "agrees" else "th"
-            lines.append("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells))
-        return "<table><tr>" + "</tr><tr>".join(lines) + "</tr></table>"
+        cells = self._cells()
+        return as_html(cells, bold=[row for row in cells if row[-1] != "agrees"])
 
 
 def check_gradient(
@@ -72,8 +68,8 @@ def check_gradient(
     --------
     >>> w = torch.tensor(3.0, dtype=torch.float64)
     >>> check_gradient(lambda: w**2, {"w": w}, gradient={"w": -6.0})
-    parameter    gradient  finite differences  verdict
-    w                  -6                   6  WRONG: the sign is reversed
+    parameter  gradient  finite differences  verdict
+    w          -6        6                   WRONG: the sign is reversed
     """
     if isinstance(parameters, torch.nn.Module):
         parameters = {name: p for name, p in parameters.named_parameters() if p.requires_grad}

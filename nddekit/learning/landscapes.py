@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from nddekit.checks import grid
 from nddekit.errors import SolveError
 from nddekit.models.equation import EquationModel
 from nddekit.progress import progress
 from nddekit.solver import solve
 
 from . import parameters
-from .objective import Loss, Objective, as_float64
+from .objective import Loss, Objective
 
 MAX_POINTS = 25_000_000
 
@@ -47,12 +48,24 @@ class Landscape:
 
 
 def _batched(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
-    """One compiled call for all the points."""
-    values = {name: torch.from_numpy(column) for (name, _), column in points.items()}
+    """One compiled call for all the points, on an axis in front of any batch that there is."""
+    model, history = objective.model, objective.history
     options: dict[str, Any] = objective.options | {"on_failure": "nan"}
+    stacks: dict[str, torch.Tensor] = {}
     with torch.no_grad():
-        x = solve(objective.model.replace(**values), objective.history, objective.t, **options).x
-        return objective.each(x).numpy()
+        state = solve(model, history, objective.t, **options).x.shape[1:]
+        for (name, index), column in points.items():
+            tensor = objective.tensors[name]
+            stack = stacks.setdefault(name, tensor.double()[..., None].repeat_interleave(count, -1))
+            stack[index] = torch.from_numpy(column)
+        values = {}
+        for name, stack in stacks.items():
+            if name in model.equation.parameters:
+                values[name] = stack.expand(*state[:-1], count).movedim(-1, 0)
+            else:
+                history = stack.expand(*state, count).movedim(-1, 0)
+        x = solve(model.replace(**values), history, objective.t, **options).x
+        return objective.each(x).cpu().numpy()
 
 
 def _one_by_one(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
@@ -70,9 +83,8 @@ def _one_by_one(objective: Objective, points: dict[tuple, np.ndarray], count: in
 def scan(objective: Objective, land: Landscape, pause: float) -> Iterator[int]:
     """Fill in `land.loss`. About every `pause` seconds, yield the number of new points."""
     places = parameters.select(parameters.entries(objective.tensors), land.axes).values()
-    named = parameters.tensors(objective.model)
-    compiled = isinstance(objective.model, EquationModel) and objective.data.ndim <= 2
-    compiled &= all(name in named and not index for name, index in places)
+    in_module = any(name.startswith("history.") for name, _ in places)
+    compiled = isinstance(objective.model, EquationModel) and not in_module
     losses, largest = _batched if compiled else _one_by_one, 2**20 // objective.data.numel() + 1
     done, count = 0, 16 if compiled else 1
     while done < land.loss.size:
@@ -114,18 +126,10 @@ def landscape(
     >>> land.loss.shape, land.minima()[0]
     ((7, 3), {'tau': 1.0, 'r': 1.0})
     """
-    axes = {name: as_float64(values, name).cpu().numpy() for name, values in over.items()}
-    shape = [axis.size for axis in axes.values()]
-    if len(axes) not in (1, 2) or any(a.ndim != 1 or not a.size for a in axes.values()):
-        given = {name: axis.shape for name, axis in axes.items()}
-        raise ValueError(
-            f"over has the shapes {given}; give one or two names, each with 1-D values"
-        )
-    if math.prod(shape) > MAX_POINTS:
-        raise ValueError(f"a grid of {shape} is over the limit of {MAX_POINTS:,} points; thin it")
+    axes = grid(over, 2, MAX_POINTS)
     if isinstance(history, int | float) and "x0" in axes:
         history = parameters.constant(model, history)
-    land = Landscape(axes, np.full(shape, np.nan))
+    land = Landscape(axes, np.full([len(axis) for axis in axes.values()], np.nan))
     with progress(label="landscape", total=land.loss.size) as bar:
         for count in scan(Objective(model, t, data, history, loss, options), land, 0.2):
             bar.update(count)

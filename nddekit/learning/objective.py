@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nddekit.arrays import as_tensor
+from nddekit.arrays import as_tensor, as_times
+from nddekit.checks import require_known
 from nddekit.solver import solve
 from nddekit.solver.solution import Solution
 
@@ -15,28 +16,24 @@ from . import parameters
 Loss = str | Callable[[Tensor, Tensor], Tensor]
 
 
-def as_float64(values: Any, name: str) -> Tensor:
-    """A float64 copy with no gradient."""
-    return as_tensor(values, name).detach().to(torch.float64, copy=True)
-
-
 class Objective:
     """A model, the data, and the loss between them. `nk.train` describes the arguments."""
 
     def __init__(
         self, model: Any, t: Any, data: Any, history: Any, loss: Loss, options: dict[str, Any]
     ) -> None:
-        self.model, self.t, self.data = model, as_float64(t, "t").cpu(), as_float64(data, "data")
-        self.loss, self.options = loss, options
-        if self.t.ndim != 1 or self.data.shape[:1] != self.t.shape:
+        self.model, self.loss, self.options = model, loss, options
+        self.t = torch.from_numpy(as_times(t, "t", 2))
+        self.data = as_tensor(data, "data").detach().to(torch.float64, copy=True)
+        if self.data.shape[:1] != self.t.shape:
             raise ValueError(
                 f"t has shape {tuple(self.t.shape)} and data {tuple(self.data.shape)}; "
                 "give one row of data for each time"
             )
         if self.data.isinf().any() or self.data.isnan().all():
             raise ValueError("data must hold some numbers and no infinity; mark gaps with NaN")
-        if loss not in ("integral", "squares") and not callable(loss):
-            raise ValueError(f'loss is {loss!r}; use "integral", "squares" or a function(x, data)')
+        if not callable(loss):
+            require_known(loss, ("integral", "squares"), "loss, nor a function of (x, data)")
         if history is None:
             if self.data[0].isnan().any():
                 raise ValueError("the first row of data has a gap, so give the history yourself")
@@ -70,6 +67,7 @@ class Objective:
 
     def each(self, x: Tensor) -> Tensor:
         """The losses of solutions stacked along axis 1."""
-        if callable(self.loss) or x[:, 0].shape != self._target.shape:
+        if callable(self.loss) or x[:, 0].squeeze().shape != self.data.squeeze().shape:
             return torch.stack([self(member) for member in x.unbind(1)])
-        return (x - self._target[:, None]).square_().mul_(self._weight[:, None]).sum(0).sum(-1)
+        miss = x.flatten(2) - self._target.to(x)[:, None]
+        return miss.square_().mul_(self._weight.to(x)[:, None]).sum(0).sum(-1)

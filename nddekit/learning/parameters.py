@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nddekit.checks import require_known
 from nddekit.models.dde import DDE
 from nddekit.models.equation import EquationModel
 
@@ -44,9 +45,7 @@ def entries(named: Mapping[str, Any]) -> dict[str, tuple[str, tuple]]:
 def select(options: Mapping[str, Any], names: Any) -> dict[str, Any]:
     """The named items, or an error that lists the names there are."""
     for name in names:
-        if name not in options:
-            known = ", ".join(list(options)[:20])
-            raise ValueError(f"there is no parameter {name!r}; choose from {known}")
+        require_known(name, options, "parameter")
     return {name: options[name] for name in names}
 
 

@@ -77,8 +77,7 @@ def adjoint(
     named = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
     if isinstance(model, EquationModel):
         require_smooth(model.equation)
-        if any(value.numel() > 1 for value in model.values().values()):
-            raise ValueError("The model is a batch of parameter values. Give one member.")
+        model.numbers()  # it raises for a batch
     with torch.no_grad():
         x = solve(model, history, t, rtol=rtol)
     start, T, x_T = x.t[0], x.t[-1], x.x[-1]

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from sympy.core.function import AppliedUndef
 from torch import Tensor
 
 from nddekit.errors import SolveError
 from nddekit.models.equation import EquationModel
 from nddekit.progress import progress
+from nddekit.solver.capture import leaf_nodes
 
 from . import parameters
 from .objective import Loss, Objective
@@ -61,26 +61,14 @@ class Record:
         return f"Record({self.epochs} epochs, {self.reason}: {summary})"
 
 
-def _leaves(loss: Tensor) -> list[Tensor]:
-    """Every tensor that backward() will give a gradient, even one captured in a closure."""
-    nodes, seen = [loss.grad_fn], {None, loss.grad_fn}
-    for node in nodes:
-        for parent, _ in node.next_functions if node else ():
-            if parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return [node.variable for node in nodes if node and hasattr(node, "variable")]
-
-
 def _floored(model: Any) -> list[Tensor]:
     """The tensors that are delays outright, and so stop at zero."""
     named = parameters.tensors(model)
     if not isinstance(model, EquationModel):
         return [tensor for name, tensor in named.items() if name.startswith("delays")]
     equation = model.equation
-    calls = [call for rhs in equation.rhs for call in rhs.atoms(AppliedUndef)]
-    lags = [(equation.t - call.args[0]).as_coeff_Mul() for call in calls]
-    bare = {symbol for factor, symbol in lags if factor > 0}
+    terms = [lag.as_coeff_Mul() for lag in equation.lookbacks]
+    bare = {symbol for factor, symbol in terms if factor > 0}
     return [named[name] for name in equation.parameters if equation.symbols[name] in bare]
 
 
@@ -106,9 +94,8 @@ class Training:
                     f"{name} was computed from another tensor, so a step would not change it; "
                     "pass a number or a leaf tensor, and compute inside the model"
                 )
-        known = {id(tensor) for tensor in self.tensors.values()}
-        captured = [v for v in _leaves(objective(objective.solve().x)) if id(v) not in known]
-        self.tensors |= {f"captured{k}": tensor for k, tensor in enumerate(captured, 1)}
+        captured = leaf_nodes(objective(objective.solve().x), list(self.tensors.values()))
+        self.tensors |= {f"captured{k}": node.variable for k, node in enumerate(captured, 1)}
         held = parameters.select(self.tensors, [fixed] if isinstance(fixed, str) else list(fixed))
         self.learned = {k: v for k, v in self.tensors.items() if v.requires_grad and k not in held}
         if not self.learned:

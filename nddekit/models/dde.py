@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nddekit.arrays import as_tensor
+from nddekit.arrays import as_array, as_tensor, attach
 
 
 class DDE(nn.Module):
@@ -43,18 +43,14 @@ class DDE(nn.Module):
                 f"delays has the shape {tuple(tensor.shape)}, but an nk.DDE shares one 1-D set "
                 "of delays. For a batch over delays, use an nk.equation."
             )
-        for store in (self._parameters, self._buffers, self._modules):
-            store.pop("delays", None)
-            store.pop("_parts", None)
-        if isinstance(value, nn.Parameter):
-            return self.register_parameter(name, value)
-        if isinstance(value, Tensor):
-            return self.register_buffer(name, value)
-        if tensor.requires_grad:  # separate tensors, to be stacked anew for each solve
-            return self.add_module("_parts", _Parts(value))
-        return self.register_parameter(
-            name, nn.Parameter(tensor.reshape(-1), len(tensor.reshape(-1)) > 0)
-        )
+        self._modules.pop("_parts", None)
+        if isinstance(value, Tensor) or not tensor.requires_grad:
+            return attach(
+                self, name, value if isinstance(value, Tensor) else as_array(value).ravel()
+            )
+        self._parameters.pop(name, None)
+        self._buffers.pop(name, None)
+        return self.add_module("_parts", _Parts(value))
 
     def __getattr__(self, name: str) -> Any:
         if name == "delays" and "_parts" in self._modules:
@@ -63,17 +59,13 @@ class DDE(nn.Module):
 
 
 class _Parts(nn.Module):
-    """Delays that were given one by one, some of them as tensors."""
+    """Delays that were given one by one, some of them as tensors. Each solve stacks them anew."""
 
     def __init__(self, parts: Any) -> None:
         super().__init__()
         self.count = len(parts)
         for i, part in enumerate(parts):
-            tensor = as_tensor(part, "delays")
-            if isinstance(part, Tensor) and not isinstance(part, nn.Parameter):
-                self.register_buffer(str(i), tensor)
-            else:
-                setattr(self, str(i), part if part is tensor else nn.Parameter(tensor))
+            attach(self, str(i), part)
 
     def forward(self) -> Tensor:
         return torch.cat([getattr(self, str(i)).reshape(1) for i in range(self.count)])

@@ -1,6 +1,5 @@
 """Models written as mathematics."""
 
-import difflib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -10,7 +9,8 @@ import torch
 from sympy.core.function import AppliedUndef
 from torch import Tensor, nn
 
-from nddekit.arrays import as_tensor
+from nddekit.arrays import as_tensor, attach
+from nddekit.checks import require_known
 
 from .codegen import Compiled, compile_model, torch_function
 from .lowering import STATE, Lowered, T
@@ -26,7 +26,9 @@ class Equation:
     delay_parameters : tuple of str
         The parameters that appear in the time of a delayed state or of an input.
     rhs : tuple of SymPy expressions
-        In the time `t`, the parameters' `symbols`, and applied functions such as x(t - tau).
+        In the time `t`, the parameters' `symbols`, and `calls` such as x(t - tau).
+    lookbacks : list of SymPy expressions
+        How far back each delayed state or input is read.
     """
 
     def __init__(self, traced: Traced) -> None:
@@ -39,8 +41,9 @@ class Equation:
                 )
         self.symbols = {name: symbol(name) for name in self.parameters}
         self.lowered = Lowered(traced)
-        self._applied = sorted(sympy.Tuple(*self.rhs).atoms(AppliedUndef), key=str)
-        in_times = set().union(*(call.args[0].free_symbols for call in self._applied))
+        self.calls = sympy.Tuple(*self.rhs).atoms(AppliedUndef)
+        self.lookbacks = sorted({self.t - call.args[0] for call in self.calls} - {0}, key=str)
+        in_times = sympy.Tuple(*self.lookbacks).free_symbols
         self.delay_parameters = tuple(k for k, s in self.symbols.items() if s in in_times)
         self.workspaces: dict[Any, list[Any]] = {}  # idle memory for the compiled engine
 
@@ -48,12 +51,8 @@ class Equation:
         if args:
             example = ", ".join(f"{name}={value}" for name, value in self.defaults.items())
             raise TypeError(f"Give parameters by name, as in {self.name}({example}).")
-        for name in values.keys() - self.defaults.keys():
-            close = difflib.get_close_matches(name, self.parameters, n=1)
-            raise TypeError(
-                f"{self.name} has no parameter {name!r}. Its parameters are "
-                f"{', '.join(self.parameters)}." + (f" Did you mean {close[0]!r}?" if close else "")
-            )
+        for name in values:
+            require_known(name, self.defaults, f"parameter of {self.name}", TypeError)
         return EquationModel(self, self.defaults | values)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,7 +120,7 @@ class Equation:
             row: [sympy.Dummy(x, real=True) for x in self.states] for row in (0, *self.lowered.lags)
         }
         delayed = [rows[row] for row, _ in zip(self.lowered.lags, self.lags, strict=True)]
-        places = {call: self.lowered.place_of(call) for call in self._applied}
+        places = {call: self.lowered.place_of(call) for call in self.calls}
         plain = {call: rows[row][column] for call, (row, column) in places.items() if row in rows}
         return [part.xreplace(plain) for part in self.rhs], rows[0], delayed
 
@@ -143,20 +142,21 @@ class EquationModel(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "equation" or name not in self.equation.defaults:
             return super().__setattr__(name, value)
-        tensor = as_tensor(value, name)
-        if not (isinstance(value, Tensor) or tensor.requires_grad):
-            tensor = nn.Parameter(tensor)
-        learned = isinstance(tensor, nn.Parameter)
-        (self._buffers if learned else self._parameters).pop(name, None)
-        if isinstance(tensor, nn.Parameter):
-            return self.register_parameter(name, tensor)
-        return self.register_buffer(name, tensor)
+        return attach(self, name, value)
 
     def values(self) -> dict[str, Tensor]:
         """Each parameter's tensor, in the order of the equation's arguments."""
         own: dict[str, Any] = self._parameters
         names = self.equation.parameters
         return {name: own[name] if name in own else getattr(self, name) for name in names}
+
+    def numbers(self) -> dict[str, float]:
+        """Each parameter's value, for calls that take one model and not a batch."""
+        for name, value in self.values().items():
+            if value.numel() != 1:
+                shape = tuple(value.shape)
+                raise ValueError(f"{name} is a batch of the shape {shape}. Give it one value.")
+        return {name: value.item() for name, value in self.values().items()}
 
     def replace(self, /, **values: Any) -> "EquationModel":
         """A new model with these values, and copies of the others."""

@@ -4,10 +4,17 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from nddekit.arrays import as_array
 from nddekit.engine.work import OPENING
 
 LEFT, WIDTH, LEVEL, EARLIEST, LATEST = range(5)
+# Chebyshev points, drawn in a little so that a jump at a knot is seen from each piece's own side.
+# Every other one defines a quartic, and those between can test it.
+POINTS = 0.5 - 0.499995 * np.cos(np.linspace(0, np.pi, 9))
+QUARTIC = np.linalg.inv(np.vander(POINTS[::2], increasing=True))  # from values to coefficients
 
 
 def tabulate(
@@ -22,6 +29,17 @@ def tabulate(
     table[:, EARLIEST], table[:, LATEST] = earliest, latest
     table[0, LEVEL] = OPENING
     return table
+
+
+def evaluate(table: np.ndarray, coef: Tensor, s: Tensor) -> Tensor:
+    """The pieces at the times s, as (*s.shape, *shape). Before their start they are constant."""
+    piece = np.searchsorted(table[1 : len(coef), LEFT], as_array(s), side="right")
+    left, width = s.new_tensor(table[piece, LEFT]), s.new_tensor(table[piece, WIDTH])
+    theta = ((s - left) / width).clamp(min=0).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
+    *terms, value = coef[torch.as_tensor(piece)].unbind(s.ndim)
+    for term in reversed(terms):
+        value = value * theta + term
+    return value
 
 
 class Past(NamedTuple):

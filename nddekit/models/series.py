@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nddekit.arrays import as_array, as_tensor, as_times
+from nddekit.checks import require_known
 from nddekit.engine.work import OPENING, SMOOTH
 
-from .pieces import LEFT, LEVEL, WIDTH, Past, tabulate
+from .pieces import LEFT, LEVEL, Past, evaluate, tabulate
 
 LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample
 
@@ -36,8 +37,7 @@ class Series:
     """
 
     def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
-        if kind not in LEVELS:
-            raise ValueError(f"kind={kind!r} is not known. Choose from {', '.join(LEVELS)}.")
+        require_known(kind, LEVELS, "kind of Series")
         self.kind = kind
         self.times = as_times(times, "The Series' times", 1)
         self.values = as_tensor(values, "The Series' values")
@@ -56,9 +56,8 @@ class Series:
     def __call__(self, s: Any) -> Tensor:
         """The values at the times s, with the shape (*s.shape, ...)."""
         s = as_tensor(s, "s").double()
-        times = as_array(s)
-        self._require(times.max(initial=-np.inf))
-        return _evaluate(*self.pieces(), s, np.searchsorted(self.times, times, side="right"))
+        self._require(as_array(s).max(initial=-np.inf))
+        return evaluate(*self.pieces(), s)
 
     def _require(self, t: float) -> None:
         end = self.times[-1]
@@ -94,23 +93,13 @@ class Series:
         self._require(t0)
         table, coef = self.pieces()
         now = int(np.searchsorted(self.times, t0, side="right"))
-        start = _evaluate(table, coef, torch.tensor(t0, dtype=torch.float64), np.array(now))
+        start = evaluate(table, coef, torch.tensor(t0, dtype=torch.float64))
         first, last = np.searchsorted(self.times, [t0 - reach - 1e-9 * (reach + abs(t0)), t0])
         jump = now > last and table[now, LEVEL] == 0
         rows = np.vstack([table[first : last + 1], table[0]])
         rows[0, LEVEL], rows[:, -1] = OPENING, np.inf
         rows[-1, [LEFT, LEVEL]] = t0, 0 if jump else 1
         return Past(rows, coef[first : last + 1], start)
-
-
-def _evaluate(table: np.ndarray, coef: Tensor, s: Tensor, piece: np.ndarray) -> Tensor:
-    left, width = s.new_tensor(table[piece, LEFT]), s.new_tensor(table[piece, WIDTH])
-    theta = ((s - left) / width).clamp(min=0).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
-    terms = coef[torch.as_tensor(piece)].unbind(s.ndim)
-    value = terms[-1]
-    for term in terms[-2::-1]:
-        value = value * theta + term
-    return value
 
 
 def _spline_slopes(width: np.ndarray, h: Tensor, secant: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class _Guarded(sympy.Symbol):
     __hash__ = sympy.Symbol.__hash__
 
     def _refuse_user(self) -> None:
-        if not sys._getframe(2).f_globals.get("__name__", "").startswith(("sympy", "nddekit.tr")):
+        if not sys._getframe(2).f_globals.get("__name__", "").startswith("sympy"):
             raise TypeError("cannot determine truth value of a parameter")
 
     def __bool__(self) -> bool:

@@ -19,7 +19,7 @@ def _timed(label: str, result: "Result") -> str:
 
 def _columns(result: "Result", column: int | None) -> list[tuple[int, int, dict[str, Any]]]:
     """(experiment, column, style) for each series. Several get a colour and a label each."""
-    records, labels = result.problem.records, result.problem.observer.labels
+    records, labels = result._fit.problem.records, result._fit.problem.observer.labels
     found = [
         (e, k)
         for e, record in enumerate(records)
@@ -37,7 +37,7 @@ def curves(result: "Result", ax: Axes | None = None, column: int | None = None) 
     """The data, or one column of them, with the fit and its 95% band."""
     ax, series = axes(ax), _columns(result, column)
     for e, k, style in series:
-        record = result.problem.records[e]
+        record = result._fit.problem.records[e]
         t = np.linspace(min(record.t0, record.t[0]), record.t[-1], 2000)
         line = role("estimate", zorder=4, **{"label": "fit, with 95% band", **style})
         low, high = result.band(t, experiment=e, observed=True)
@@ -46,35 +46,35 @@ def curves(result: "Result", ax: Axes | None = None, column: int | None = None) 
         )
         ax.plot(t, result.predict(t, e, observed=True)[:, k], **line)
         ax.fill_between(t, low[:, k], high[:, k], color=line["color"], alpha=0.3, linewidth=0)
-    shown = dict.fromkeys(result.problem.observer.labels[k] for _, k, _ in series)
+    shown = dict.fromkeys(result._fit.problem.observer.labels[k] for _, k, _ in series)
     ax.set(xlabel=_timed("time", result), ylabel=text(", ".join(shown)))
-    ax.set_yscale("log" if result.problem.scale == "log" else "linear")
+    ax.set_yscale("log" if result._fit.problem.scale == "log" else "linear")
     ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=6, borderaxespad=0)
     return ax
 
 
 def residuals(result: "Result", ax: Axes | None = None, column: int | None = None) -> Axes:
     """Data minus fit against time. A pattern here is something that the model misses."""
-    ax, records = axes(ax), result.problem.records
+    ax, records = axes(ax), result._fit.problem.records
     tables = result.residuals if len(records) > 1 else [result.residuals]
     ax.axhline(0, color=COLOURS["estimate"], linewidth=1)
     for e, k, style in _columns(result, column):
         r = np.column_stack([tables[e]])[records[e].rows, k]
         ax.plot(records[e].t, r, **role("data", linestyle="-", linewidth=0.4, **style))
-    scale = "" if result.problem.scale == "linear" else f" ({result.problem.scale} scale)"
+    scale = "" if result._fit.problem.scale == "linear" else f" ({result._fit.problem.scale} scale)"
     ax.set(xlabel=_timed("time", result), ylabel="data − fit" + scale)
     return ax
 
 
 def profile(result: "Result", ax: Axes | None = None, name: str | None = None) -> Axes:
     """The best loss at each value of a parameter, by default the delay."""
-    ax, name = axes(ax), name or result.focus
+    ax, name = axes(ax), name or result._fit.free[result._fit.focus]
     table = result.profile(name)
     ax.plot(table[name], table["excess"], **role("delay", label=None))
     ax.axhline(1, **role("start", label="95% limit"))
     ax.plot(result.params[name], 0, **role("estimate", marker="o", linestyle="none"))
     ax.set_yscale("symlog", linthresh=1)
-    label = _timed(symbol(name), result) if name in result.problem.lag_names else symbol(name)
+    label = _timed(symbol(name), result) if name in result._fit.problem.lag_names else symbol(name)
     ax.set(xlabel=label, ylabel="rise of the best loss", ylim=(-0.2, None))
     ax.legend()
     return ax

@@ -10,6 +10,8 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from nddekit.checks import require_known
+
 COLOURS = {
     "data": "#222222",
     "truth": "#0072B2",
@@ -57,8 +59,7 @@ def role(name: str, /, **changes: Any) -> dict[str, Any]:
     >>> role("estimate", label="after training")
     {'color': '#E69F00', 'label': 'after training'}
     """
-    if name not in COLOURS:
-        raise ValueError(f"there is no role {name!r}; choose one of {', '.join(COLOURS)}")
+    require_known(name, COLOURS, "role")
     changes = mpl.cbook.normalize_kwargs(changes, mpl.lines.Line2D)
     return {"color": COLOURS[name], "label": name} | _STROKES.get(name, {}) | changes
 

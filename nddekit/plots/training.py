@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
+from nddekit.learning.parameters import entries, select
+
 from . import style
 from .style import array, axes, role, symbol, text
 
@@ -54,8 +56,6 @@ def losses(record: "Record", ax: Axes | None = None, **look: Any) -> Axes:
 
 
 def _tracks(record: "Record") -> dict[str, np.ndarray]:
-    from nddekit.learning.parameters import entries
-
     params = record.params
     return {k: params[name][:, *index] for k, (name, index) in entries(record.rows[0]).items()}
 
@@ -67,8 +67,6 @@ def path(
     truth: Mapping[str, float] | None = None,
 ) -> Axes:
     """Draw parameters by epoch (by default the first six), with their true values dotted."""
-    from nddekit.learning.parameters import select
-
     ax, tracks = axes(ax), _tracks(record)
     colours = (style.COLOURS[k] for k in ("estimate", "adjoint", "history", "warning", "start"))
     for name, values in select(tracks, names or list(tracks)[:6]).items():

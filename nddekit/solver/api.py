@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from nddekit.arrays import as_times, check_output
+from nddekit.arrays import as_times
+from nddekit.checks import check_output, require_known
 from nddekit.engine.settings import Settings, default_rtol, settings
 from nddekit.errors import SolveError
 from nddekit.models.dde import DDE
@@ -88,10 +89,8 @@ def solve(
         )
     times = as_times(t, "t", 2)
     span = times.item(0), times.item(-1)
-    if gradient not in ("adjoint", "backprop"):
-        raise ValueError(f"gradient={gradient!r} is not known. Choose 'adjoint' or 'backprop'.")
-    if on_failure not in ("raise", "nan"):
-        raise ValueError(f"on_failure={on_failure!r} is not known. Choose 'raise' or 'nan'.")
+    require_known(gradient, ("adjoint", "backprop"), "way to take a gradient")
+    require_known(on_failure, ("raise", "nan"), "value of on_failure")
     backprop = gradient == "backprop" and torch.is_grad_enabled()
     stops = native.NO_TIMES
     if not isinstance(breakpoints, bool) and len(breakpoints):

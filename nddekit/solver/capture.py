@@ -1,6 +1,6 @@
 """Finding the tensors that a user's function depends on, wherever it keeps them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,24 @@ def reads_first(function: Callable[..., Tensor], *args: Tensor) -> bool:
     return id(args[0]) in survey.given
 
 
+def leaf_nodes(result: Tensor, args: Sequence[Tensor] = (), known: Container = ()) -> list[Any]:
+    """The nodes of the leaves in the result's graph, but for those of `args` and known ones."""
+    if not result.requires_grad:
+        return []
+    found, seen = [], {None}
+    stack: list[Any] = [result.grad_fn or result.clone().grad_fn]
+    for parent in stack:
+        for node, _ in parent.next_functions:
+            if node in known or node in seen:
+                continue
+            seen.add(node)
+            if type(node) is not _Leaf:
+                stack.append(node)
+            elif id(node.variable) not in map(id, args):
+                found.append(node)
+    return found
+
+
 class Watcher:
     """Calls a function with gradients on, and notes each tensor that its results depend on.
 
@@ -91,7 +109,7 @@ class Watcher:
         if not self._probed:
             return self._probe(args)
         result = self._run(args)
-        return self._probe(args) if self._strangers(result, args) else result
+        return self._probe(args) if leaf_nodes(result, args, self._nodes) else result
 
     @property
     def plain(self) -> bool:
@@ -104,23 +122,6 @@ class Watcher:
         stand_ins = self._stand_ins
         with _Substitute(lambda x: stand_ins[id(x)][1] if id(x) in stand_ins else x):
             return self.function(*args).clone()  # the result may itself be a kept tensor
-
-    def _strangers(self, result: Tensor, args: Sequence[Tensor]) -> list[Any]:
-        """The nodes of the leaves in the result's graph that are neither known nor arguments."""
-        if not result.requires_grad:
-            return []
-        found, seen, known = [], {None}, self._nodes
-        stack: list[Any] = [result.grad_fn or result.clone().grad_fn]
-        for parent in stack:
-            for node, _ in parent.next_functions:
-                if node in known or node in seen:
-                    continue
-                seen.add(node)
-                if type(node) is not _Leaf:
-                    stack.append(node)
-                elif id(node.variable) not in map(id, args):
-                    found.append(node)
-        return found
 
     def _probe(self, args: Sequence[Tensor]) -> Tensor:
         """Call once for the result, and again without gradients to see what comes from outside."""
@@ -144,7 +145,7 @@ class Watcher:
             _rewind(before, device)
             result = self._run(args)
         originals = {id(stand_in): x for x, stand_in in self._stand_ins.values()}
-        for node in self._strangers(result, args):
+        for node in leaf_nodes(result, args, self._nodes):
             self._nodes.add(node)
             self.leaves.append(node.variable)
             self.originals.append(originals.get(id(node.variable), node.variable))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nddekit import errors
-from nddekit.arrays import as_array, as_tensor, check_output
+from nddekit.arrays import as_array, as_tensor
+from nddekit.checks import check_output
 from nddekit.engine import kernel, work
 from nddekit.engine.settings import Settings
 from nddekit.models.equation import EquationModel

@@ -1,7 +1,7 @@
 """Turning every kind of history into piecewise polynomials that gradients flow back through."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,16 @@ from torch import Tensor
 from nddekit.arrays import as_array, as_tensor
 from nddekit.engine.tableaus import TERMS
 from nddekit.engine.work import SMOOTH
-from nddekit.models.pieces import EARLIEST, LEVEL, Past
+from nddekit.models.pieces import EARLIEST, LEVEL, POINTS, QUARTIC, Past
 from nddekit.models.series import Series
 
 from .capture import Watcher
 from .solution import Solution
 
 MAX_PIECES = 8192
-# Chebyshev points, drawn in a little so that a jump at a knot is seen from each piece's own side.
-# Every other one defines the quartic, and those between test it.
-_POINTS = 0.5 - 0.499995 * np.cos(np.linspace(0, np.pi, 2 * TERMS - 1))
-_FIT = np.linalg.inv(np.vander(_POINTS[::2], increasing=True))
-_MISFIT = np.eye(len(_POINTS))[1::2].copy()
-_MISFIT[:, ::2] -= np.vander(_POINTS[1::2], TERMS, increasing=True) @ _FIT
+# From the values at all the points to the quartic's error at those that test it.
+_MISFIT = np.eye(len(POINTS))[1::2].copy()
+_MISFIT[:, ::2] -= np.vander(POINTS[1::2], TERMS, increasing=True) @ QUARTIC
 
 Function = Callable[[Tensor], Tensor]
 
@@ -59,6 +56,25 @@ def as_past(
     past = _fit(function, knots, level if adaptive else SMOOTH, start.shape, rtol)
     past.table[0, EARLIEST] = t0 - reach * (1 + 1e-9)
     return past.jumping_to(start)
+
+
+def plain_past(history: Any, d: int, t0: float, reach: float, rtol: float) -> Past:
+    """One history of an equation with d states, as NumPy arrays for a `Simulator`."""
+    with torch.no_grad():
+        table, coef, start = as_past(history, t0, reach, rtol)
+    if callable(history) or start.shape not in ((), (1,)):  # one number serves every state
+        require_states(start.shape, d)
+    coef = as_array(coef).reshape(*coef.shape[:2], -1)
+    return Past(table, coef * np.ones(d), as_array(start).ravel() * np.ones(d))
+
+
+def require_states(shape: Sequence[int], d: int) -> None:
+    """Refuse a history that does not give one value for each of d states."""
+    if tuple(shape) != (d,) and (len(shape) or d > 1):
+        raise ValueError(
+            f"The history has the shape {tuple(shape)} at each time, but needs ({d},): one value "
+            "for each state."
+        )
 
 
 def require_finite(past: Past) -> Past:
@@ -110,8 +126,8 @@ def _sample(function: Function, left: np.ndarray, right: np.ndarray, points: np.
 
 def _fit(function: Function, knots: np.ndarray, level: int, shape: torch.Size, rtol: float) -> Past:
     """Quartics between the knots. Neighbours that do not meet make a breakpoint."""
-    values = _sample(function, knots[:-1], knots[1:], _POINTS[::2])
-    coef = values.new_tensor(_FIT) @ (values - values[:, :1])
+    values = _sample(function, knots[:-1], knots[1:], POINTS[::2])
+    coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])
     coef = torch.cat([coef[:, :1] + values[:, :1], coef[:, 1:]], 1)
     levels = np.full(len(knots), level)
     if rtol < math.inf:
@@ -142,7 +158,7 @@ def _bisect(function: Function, knots: np.ndarray, tolerance: float) -> tuple[np
     left, right, scale, jumps = knots[:-1], knots[1:], 0.0, []
     sliver = max(1e-11 * (knots[-1] - knots[0]), 1e-14 * abs(knots).max())
     while len(left) and len(knots) <= MAX_PIECES:
-        samples = _sample(function, left, right, _POINTS)
+        samples = _sample(function, left, right, POINTS)
         values, eps = as_array(samples), torch.finfo(samples.dtype).eps
         if not np.isfinite(values).all():
             where = left[np.argmin(np.isfinite(values).all((1, 2)))]
@@ -168,7 +184,7 @@ def _resolve_gradient(function: Function, knots: np.ndarray, rtol: float) -> tup
     """
     watcher, level = Watcher(function), SMOOTH
     while torch.is_grad_enabled() and len(knots) <= MAX_PIECES // 2:
-        values = _sample(watcher, knots[:-1], knots[1:], _POINTS)
+        values = _sample(watcher, knots[:-1], knots[1:], POINTS)
         if not values.requires_grad:
             break
         level = min(level, 4)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from nddekit import errors
-from nddekit.arrays import as_tensor, check_output
+from nddekit.arrays import as_tensor
+from nddekit.checks import check_output
 from nddekit.engine import work
 from nddekit.engine.adjoint import refine, sweep
 from nddekit.engine.forward import integrate

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nddekit.arrays import as_array, check_output
+from nddekit.arrays import as_array
+from nddekit.checks import check_output
 from nddekit.engine.work import SMOOTH
 from nddekit.errors import SolveError
 from nddekit.models.pieces import Past

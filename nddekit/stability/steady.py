@@ -9,7 +9,7 @@ import numpy as np
 import sympy
 
 from nddekit.arrays import as_array, as_tensor
-from nddekit.learning import parameters
+from nddekit.checks import require_known
 from nddekit.models.equation import Equation, EquationModel
 
 from .spectrum import CHUNK
@@ -93,7 +93,8 @@ class Family:
 
     def theta(self, changes: Mapping[str, np.ndarray]) -> np.ndarray:
         """The model's parameters, with the named ones replaced by columns of values."""
-        parameters.select(self.values, changes)
+        for name in changes:
+            require_known(name, self.values, "parameter")
         theta = np.empty((max(map(len, changes.values()), default=1), len(self.values)))
         for column, (name, value) in zip(theta.T, self.values.items(), strict=True):
             column[:] = changes.get(name, value.item())

@@ -61,7 +61,7 @@ class Dashboard(Live):
         self._moving_slider, self._last_drag = 0, -np.inf  # a thread, and a time
         self._starts: dict[str, dict] = {}
         self._choose(system.value)
-        self.survey.work(0.5)
+        self.survey.work(0.1)
         self.frame()
 
     @property

@@ -8,8 +8,8 @@ from matplotlib import rc_context
 from matplotlib.artist import Artist
 
 from nddekit import plots
+from nddekit.arrays import as_times
 from nddekit.learning import parameters
-from nddekit.learning.objective import as_float64
 from nddekit.plots.style import STYLE
 from nddekit.solver import solve
 
@@ -64,7 +64,7 @@ def explore(
     lags = model.delays.reshape(-1).tolist()
     if t is None:
         t = np.linspace(0, 30 * (max(lags, default=0) or 1), 1500)
-    times = as_float64(t, "t").numpy()
+    times = as_times(t, "t", 2)
     spare = float(f"{np.ptp(times) / 30:.1g}")  # the portrait's lag, if no delay is constant
 
     states = getattr(getattr(model, "equation", None), "states", ["x"])
