@@ -33,4 +33,4 @@ figures: setup
 
 benchmarks: setup
 	$(RUN) -m pip install --quiet -r requirements.txt -e ".[peers]"
-	set -e; for name in solver network scaling widgets fit stability; do $(RUN) -m benchmarks.$$name; done
+	set -e; for name in solver network widgets fit stability first_use growth; do $(RUN) -m benchmarks.$$name; done
