@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,16 @@ def require_known(
         raise error(f"{name!r} is not a known {kind}.{guess} {choice}")
 
 
+def held(fixed: Iterable[str], known: Collection[str]) -> list[str]:
+    """The parameters that are to keep their values, from one name or several."""
+    if isinstance(fixed, Mapping):
+        raise TypeError(f"fixed takes names alone, as in {list(fixed)}. Put values in the model.")
+    names = [fixed] if isinstance(fixed, str) else list(fixed)
+    for name in names:
+        require_known(name, known, "parameter to hold fixed")
+    return names
+
+
 def check_output(numbers: int) -> None:
     """Refuse a result that would exhaust the memory."""
     if numbers > MAX_NUMBERS:
@@ -40,6 +50,8 @@ def check_output(numbers: int) -> None:
 
 def grid(over: Mapping[str, Any], most: int, limit: int) -> dict[str, np.ndarray]:
     """The values of up to `most` parameters, which together make at most `limit` points."""
+    if not isinstance(over, Mapping):
+        raise TypeError(f"over is {over!r:.60}. Give names with values: {{'tau': [1, 2, 3]}}.")
     axes = {name: as_array(values, name) for name, values in over.items()}
     given = f"over has the shapes { {name: axis.shape for name, axis in axes.items()} }"
     if not 1 <= len(axes) <= most or any(a.ndim != 1 or not a.size for a in axes.values()):

@@ -23,7 +23,7 @@ UNRESOLVED = (
 )
 _STIFF = (
     "The equation is probably stiff at these parameter values, or the span is very long for "
-    "its time scale. Check the parameters, shorten the span, or raise max_steps."
+    "its time scale or samples. Check the parameters, shorten the span, or raise max_steps."
 )
 _CAUSES = {
     work.FULL: "its steps would need more than 8 GB of memory. Solve in shorter stretches.",

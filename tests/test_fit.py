@@ -295,11 +295,26 @@ def test_learns_delays_that_vary(equation, truth):
         ({"loss": "l1"}, "huber"),
         ({"observe": "y"}, "'y'"),
         ({"t0": 3}, "before t0"),
+        ({"segment": 0.01}, "longer than the 0.099 between samples"),
     ],
 )
 def test_bad_input_gets_a_clear_error(changes, message):
     with pytest.raises(ValueError, match=message):
         nk.fit(systems.logistic(), **{"t": T, "data": np.sin(T)} | changes)
+
+
+@pytest.mark.parametrize("learn", [nk.fit, nk.train])
+def test_values_in_fixed_are_not_ignored(learn):
+    with pytest.raises(TypeError, match="Put values in the model"):
+        learn(systems.logistic(), T, np.cos(T) + 2, fixed={"r": 2.0})
+
+
+def test_absurd_numbers_of_refits_are_refused():
+    result = nk.fit(systems.decay(), T, np.exp(-T), search="local", seed=None)
+    assert len(result.bootstrap(2)) == 2
+    for call in (lambda: result.bootstrap(10**9), lambda: result.profile(points=10**9)):
+        with pytest.raises(ValueError, match="1,000,000"):
+            call()
 
 
 def test_a_pytorch_model_is_pointed_to_train():

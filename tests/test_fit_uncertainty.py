@@ -155,6 +155,19 @@ def test_exports_and_survives_pickling(result):
         result.interval("tau", 95)
 
 
+def test_a_fit_that_swings_between_the_samples_is_doubted(result):
+    t = np.arange(0, 140, 5.6)  # the period is 2π
+    sine = nk.fit(
+        nk.systems.decay(a=0.0, b=-1.0, tau=1.57),
+        t,
+        np.sin(t) + 0.01 * noise(0)[: len(t)],
+        history=lambda s: s.sin(),
+        fixed="a",
+        search="local",
+    )
+    assert "between the samples" in str(sine) and "between the samples" not in str(result)
+
+
 def test_markup_stays_text_in_the_table_and_the_plot():
     data = pd.Series(CLEAN + SD * noise(0), name="<b>$x")
     result = nk.fit(nk.systems.logistic(), T, data, history="<i>$^", unit="<b>$_$")

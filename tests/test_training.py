@@ -214,6 +214,18 @@ def test_every_spelling_of_a_gap_is_skipped():
         assert nk.train(lagged(), SHORT, data, epochs=0).loss[0] < 1e-12
 
 
+def test_likely_slips_name_their_fix():
+    model, data = lagged(), exact(SHORT)
+    with pytest.raises(TypeError, match="give the class"):
+        nk.train(model, SHORT, data, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(TypeError, match="names with values"):
+        nk.landscape(model, SHORT, data, ["tau"])
+    with pytest.raises(TypeError, match="function that computes the loss"):
+        nk.check_gradient(model.tau**2, model)
+    with pytest.raises(ValueError, match="limit is 10,000"):
+        nk.DDE(lambda t, x, *delayed: -x, np.ones(10_001))
+
+
 def test_minima_are_the_aliases_of_a_sine():
     t, taus = np.linspace(0, 3, 31), np.linspace(1, 9, 401)
     land = nk.landscape(lagged(), t, np.sin(t), {"tau": taus}, history=lambda s: s.sin()[:, None])

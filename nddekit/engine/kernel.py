@@ -20,7 +20,7 @@ from .past import lay_out, sample
 from .work import FULL, INTERRUPTED, JIT, OK, UNRESOLVED, shared
 
 SOLVE, DIFFERENTIATE, RESAMPLE = range(3)
-STATUS, CULPRIT, TIME, PEAK, STEPS, EVALUATIONS, LAG = range(7)  # the columns of a report
+STATUS, CULPRIT, TIME, PEAK, STEPS, EVALUATIONS, LAG, COLUMNS = range(8)  # of a report
 
 
 @shared

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nddekit.checks import require_known
+from nddekit.checks import held, require_known
 from nddekit.models.equation import EquationModel
 
 from .data import Record, pace
@@ -41,8 +41,11 @@ def pose(
     require_known(loss, ["squares", *LOSSES], "loss")
     if len(widths := {record.y.shape[1] for record in records}) > 1:
         raise ValueError(f"the experiments have {widths} columns; pad them to one width with NaN")
-    if segment is not None and not 0 < segment < np.inf:
-        raise ValueError(f"segment is {segment}, but must be a positive length of time")
+    spacing = min(np.ptp(record.t) / len(record.t) for record in records)
+    if segment is not None and not spacing < segment < np.inf:
+        raise ValueError(
+            f"segment is {segment}, but must be longer than the {spacing:.3g} between samples"
+        )
     observer = Observer(equation, observe, columns, widths.pop())
     values = observer.parameters | values
 
@@ -91,9 +94,7 @@ def pose(
             elif entry:
                 sizes.setdefault(state, abs(entry))
 
-    fixed = [fixed] if isinstance(fixed, str) else list(fixed)
-    for name in fixed:
-        require_known(name, values, "parameter to hold fixed")
+    fixed = held(fixed, values)
     names = [*equation.parameters, *(name for name in values if name not in equation.parameters)]
     free = np.flatnonzero([name not in fixed for name in names])
     if not 0 < len(free) <= MOST_PARAMETERS:

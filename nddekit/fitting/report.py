@@ -23,6 +23,11 @@ def notes(fit: Inference) -> list[str]:
         where = ", ".join(f"{name} = {rival[name]:.3g}" for name in delays)
         rest = ", ".join(f"{n} = {rival[n]:.3g}" for n in fit.free if n not in delays)
         said.append(f"A rival delay fits about as well: {where}{rest and f' (with {rest})'}.")
+    if _outpaces_samples(fit):
+        said.append(
+            "The fit swings between the samples, which are too far apart to confirm that. Check "
+            "that the bounds and starting values are in the unit of t."
+        )
     if better := fit.beats_no_delay():
         said.append("The delay fits clearly better than no delay at all.")
     elif better is not None:
@@ -49,6 +54,16 @@ def notes(fit: Inference) -> list[str]:
         chosen = ", ".join(np.array(fit.free)[box.ours.any(axis=0)])
         said.append(f"Bounds were chosen from the data and the starting values for {chosen}.")
     return said
+
+
+def _outpaces_samples(fit: Inference) -> bool:
+    """Whether the fitted curve travels much further than a line through its sampled points."""
+    shot = max(fit.view.shots, key=lambda shot: len(shot.times))
+    times = shot.times[:200]
+    fine = np.interp(np.arange(7 * len(times) - 6) / 7, np.arange(len(times)), times)
+    x = shot.trace(fit.best, np.unique(fine), True)[0]
+    whole, seen = (abs(np.diff(path, axis=0)).sum(axis=0) for path in (x, x[::7]))
+    return bool(np.any(whole > 2.5 * seen + 1e-3 * abs(x).max()))
 
 
 def _unit(fit: Inference) -> str | None:

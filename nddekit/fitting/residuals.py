@@ -47,7 +47,10 @@ class Shot:
         if self.effort:  # a trial that is stiff or blows up is given up early
             corners = sum(len(u.times) for u in record.inputs.values())
             usual = 100 + 20 * (t[-1] - t[0]) / problem.pace + 3 * corners
-            options = {"rtol": problem.rtol / self.effort, "max_steps": int(usual * self.effort**2)}
+            options = {
+                "rtol": problem.rtol / self.effort,
+                "max_steps": int(usual * min(self.effort**2, 16)),
+            }
             options["tangent_rtol"] = np.inf
         return Simulator(problem.equation, t, inputs=record.inputs, **options)
 
@@ -153,6 +156,7 @@ class View:
             stretches = stretches[:: 1 + len(stretches) // 10]
         self.shots = [Shot(problem, stretch, fraction, effort) for stretch in stretches]
         self.ends = np.cumsum([len(shot.row) for shot in self.shots])
+        self.numbers = sum(len(shot.times) for shot in self.shots) * len(problem.equation.states)
 
     @np.errstate(all="ignore")  # trials may blow up
     def raw(self, z: np.ndarray, tangents: bool = True, shift: Any = None) -> np.ndarray:

@@ -19,6 +19,8 @@ from .parallel import spread
 from .problem import SCALES
 from .search import profile
 
+MOST_REFITS = 1_000_000
+
 
 class Result:
     """What `nk.fit` found. Print it, or leave it at the end of a cell, for a report.
@@ -97,7 +99,7 @@ class Result:
         traces = [shot.trace(fit.best, part, observed) for shot, part in pairs]
         x, dx, own = (np.concatenate(column)[back] for column in zip(*traces, strict=True))
         if np.isnan(x).any():
-            raise SolveError(f"the fitted model blows up before t = {t.max():g}; predict less far")
+            raise SolveError(f"the fit blows up or runs out of steps before t = {t.max():g}")
         variance = np.einsum("nqk,qp,npk->nk", dx, fit.noise.covariance, dx)
         return t, x, variance + own * np.mean(fit.noise.sd**2)
 
@@ -135,6 +137,8 @@ class Result:
         The columns are the free parameters and `excess`: the rise of the loss above its minimum,
         scaled so that the 95% interval ends at 1.
         """
+        if not 0 <= points <= MOST_REFITS:
+            raise ValueError(f"points is {points}, but must be from 0 to {MOST_REFITS:,}")
         fit = self._fit
         name = name or fit.free[fit.focus]
         require_known(name, fit.free, "free parameter")
@@ -152,11 +156,11 @@ class Result:
         The noise keeps its correlation in time. Each refit starts from every minimum that is
         nearly as good as the best. The work goes to a thread for each core, or to `executor`.
         """
-        if runs < 1:
-            raise ValueError(f"runs is {runs}, but must be at least 1")
+        if not 1 <= runs <= MOST_REFITS:
+            raise ValueError(f"runs is {runs}, but must be from 1 to {MOST_REFITS:,}")
         fit = self._fit
         size = int(np.clip(20_000 // len(fit.misfit), 1, 50))
-        jobs = [(fit, (fit.seed, i), min(size, runs - i)) for i in range(0, runs, size)]
+        jobs = [(fit, (fit.seed or 0, i), min(size, runs - i)) for i in range(0, runs, size)]
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             rows = spread(Inference.refit, jobs, executor or threads, "bootstrap")
         return pd.DataFrame(np.concatenate(rows), columns=fit.free)

@@ -18,6 +18,7 @@ from .problem import Problem
 from .residuals import View
 
 BANDS = 12  # ranges of the delay
+CHUNK = 1_000_000  # numbers in the solutions and Jacobians that are worked on at once
 
 
 class Pool(NamedTuple):
@@ -36,6 +37,21 @@ def total(r: np.ndarray) -> np.ndarray:
     """Sums of squares, infinite where a trial blew up."""
     loss = np.einsum("bm,bm->b", r, r)
     return np.where(loss < 1e100, loss, np.inf)
+
+
+def _quadratic(
+    view: View, box: Box, z: np.ndarray, tangents: bool, shift: np.ndarray | None
+) -> tuple[np.ndarray, ...]:
+    """Each member's loss, half its gradient, and JᵀJ. A few go at a time, to bound the memory."""
+    parts, count = [], CHUNK // (view.numbers * (1 + z.shape[1])) + 2
+    for i in range(0, max(len(z), 1), count):
+        some = slice(i, i + count)
+        r, J = view(z[some], tangents, None if shift is None else shift[some])
+        J *= np.hypot(z[some], box.unit)[:, : J.shape[1], None]
+        H = J @ J.mT
+        loss = np.where(np.isfinite(H).all(axis=(1, 2)), total(r), np.inf)
+        parts.append((loss, np.einsum("bqm,bm->bq", J, r), H))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 @np.errstate(all="ignore")  # trials may blow up
@@ -59,16 +75,15 @@ def descend(
     loss, live = np.full(len(z), np.inf), np.arange(len(z))
     slope, curvature = np.zeros(z.shape), np.zeros((*z.shape, z.shape[1]))
     for step in range(steps + 1):
-        r, J = view(trial, step < steps, None if shift is None else shift[live])
-        J *= np.hypot(trial, box.unit)[:, : J.shape[1], None]
-        H = J @ J.transpose(0, 2, 1)
-        found = np.where(np.isfinite(H).all(axis=(1, 2)), total(r), np.inf)
+        found, g, H = _quadratic(
+            view, box, trial, step < steps, None if shift is None else shift[live]
+        )
         better = found < loss[live]
         moved = live[better]
         z[moved], loss[moved] = trial[better], found[better]
         if step == steps:
             break
-        slope[moved], curvature[moved] = np.einsum("bqm,bm->bq", J[better], r[better]), H[better]
+        slope[moved], curvature[moved] = g[better], H[better]
         damping[live] = np.where(better, damping[live] / 8, np.maximum(damping[live] * 10, 1e-5))
 
         here, g = z[live], slope[live]

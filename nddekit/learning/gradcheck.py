@@ -71,6 +71,8 @@ def check_gradient(
     parameter  gradient  finite differences  verdict
     w          -6        6                   WRONG: the sign is reversed
     """
+    if not callable(loss):
+        raise TypeError("loss must be a function that computes the loss anew: lambda: ...")
     if isinstance(parameters, torch.nn.Module):
         parameters = {name: p for name, p in parameters.named_parameters() if p.requires_grad}
     names = list(parameters if gradient is None else gradient)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nddekit.checks import held
 from nddekit.errors import SolveError
 from nddekit.models.equation import EquationModel
 from nddekit.progress import progress
@@ -85,6 +86,11 @@ class Training:
         optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
         fixed: Iterable[str] = (),
     ) -> None:
+        if not callable(optimizer):
+            raise TypeError(
+                f"optimizer is a {type(optimizer).__name__}; give the class, as in "
+                "optimizer=torch.optim.SGD, and the learning rate as lr="
+            )
         self.objective, self.make_optimizer = objective, optimizer
         self.record = Record(objective.model)
         self.tensors = dict(objective.tensors)
@@ -96,8 +102,8 @@ class Training:
                 )
         captured = leaf_nodes(objective(objective.solve().x), list(self.tensors.values()))
         self.tensors |= {f"captured{k}": node.variable for k, node in enumerate(captured, 1)}
-        held = parameters.select(self.tensors, [fixed] if isinstance(fixed, str) else list(fixed))
-        self.learned = {k: v for k, v in self.tensors.items() if v.requires_grad and k not in held}
+        fixed = held(fixed, self.tensors)
+        self.learned = {k: v for k, v in self.tensors.items() if v.requires_grad and k not in fixed}
         if not self.learned:
             raise ValueError("nothing is left to learn: every parameter is fixed or frozen")
         self._floored = [tensor for tensor in _floored(objective.model) if tensor.requires_grad]

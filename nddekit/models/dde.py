@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from nddekit.arrays import as_array, as_tensor, attach
 
+MAX_DELAYS = 10_000
+
 
 class DDE(nn.Module):
     """The equation x'(t) = field(t, x(t), x(t - delays[0]), x(t - delays[1]), ...).
@@ -43,6 +45,8 @@ class DDE(nn.Module):
                 f"delays has the shape {tuple(tensor.shape)}, but an nk.DDE shares one 1-D set "
                 "of delays. For a batch over delays, use an nk.equation."
             )
+        if tensor.numel() > MAX_DELAYS:
+            raise ValueError(f"There are {len(tensor):,} delays, and the limit is {MAX_DELAYS:,}.")
         self._modules.pop("_parts", None)
         if isinstance(value, Tensor) or not tensor.requires_grad:
             return attach(

@@ -214,7 +214,7 @@ class EquationRun(Run):
         """Run one member on a workspace of the caller's."""
         size, d = self.size, len(self.equation.states)
         out = [np.empty((n, 1, size, len(self.params) + d)) for n in (1, 1, 0, 0)]
-        args = times, values, np.empty((size, 7)), tuple(out)
+        args = times, values, np.empty((size, kernel.COLUMNS)), tuple(out)
         kernel.kernel()(w.address, job, member, member + 1, 1, *self.batch.arrays, *args)
 
     def _solve_alone(

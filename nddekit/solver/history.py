@@ -88,7 +88,7 @@ def _continue(earlier: Solution, t0: float, reach: float, rtol: float, adaptive:
     """An earlier solution as a history, with its own history before it."""
     run = earlier.run
     begin, rtol = run.span[0], max(rtol, run.settings.rtol)
-    earlier.require([t0])
+    run.require(np.array([t0]))
     far = max(t0 - max(reach, 1e-6 * (t0 - begin)), begin)
     past = None
     if t0 > begin:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from nddekit.arrays import as_array
-from nddekit.engine.kernel import SOLVE, kernel
+from nddekit.engine.kernel import COLUMNS, SOLVE, kernel
 from nddekit.engine.layout import Struct
 from nddekit.engine.settings import Settings, settings
 from nddekit.engine.tableaus import METHODS, TERMS
@@ -164,7 +164,7 @@ class Batch:
     ) -> np.ndarray:
         """Do a job of the kernel for every member, and return its report."""
         size = values.shape[1]
-        report = np.empty((size, 7))
+        report = np.empty((size, COLUMNS))
         args = (*self.arrays, times, values, report, gradients)
         w = self.workspace(job != SOLVE)
         done = kernel()(w.address, job, 0, size, BUDGET, *args)

@@ -40,6 +40,17 @@ class Run:
         """Sweep, and return the costate at the start of each step of the mesh that results."""
         raise NotImplementedError
 
+    def require(self, times: np.ndarray) -> None:
+        """Raise unless the times are in the span."""
+        start, end = self.span
+        slack = 1e-7 * (end - start)  # for times that were rounded to float32
+        inside = (times >= start - slack) & (times <= end + slack)
+        if not inside.all():
+            raise ValueError(
+                f"The solution is known on [{start:g}, {end:g}], but was asked for at "
+                f"{times[np.argmin(inside)]:g}. Solve over a span that holds that time."
+            )
+
     def sample(self, times: np.ndarray) -> Tensor:
         """x at the times, in autograd's graph."""
         if self.inputs and torch.is_grad_enabled():
@@ -102,22 +113,11 @@ class Solution:
         """x at any times in the span, with the shape (*s.shape, *batch, *state)."""
         s = as_tensor(s, "s")
         times = as_array(s).reshape(-1)
-        self.require(times)
+        self.run.require(times)
         x = self.run.sample(times)
         if s.requires_grad and torch.is_grad_enabled():
             x = _Shift.apply(x, s, self.run, times)
         return x.reshape(s.shape + x.shape[1:])
-
-    def require(self, s: Any) -> None:
-        """Raise unless the times are in the span."""
-        times, (start, end) = np.asarray(s), self.run.span
-        slack = 1e-7 * (end - start)  # for times that were rounded to float32
-        inside = (times >= start - slack) & (times <= end + slack)
-        if not inside.all():
-            raise ValueError(
-                f"The solution is known on [{start:g}, {end:g}], but was asked for at "
-                f"{times[np.argmin(inside)]:g}. Solve over a span that holds that time."
-            )
 
     @property
     def t(self) -> Tensor:
