@@ -14,6 +14,8 @@ from .spectrum import reach, rightmost
 from .steady import Family, grid
 
 MAX_ROOTS = 200
+PHASES = np.r_[0:0.3:10j, np.geomspace(0.31, 60, 180)]  # delays to try, times a root's frequency
+MAX_STRIDE = 8  # of those, the most that are passed over at once
 
 
 def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
@@ -28,8 +30,8 @@ def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
     array([[0.],
            [2.]])
     """
-    family = Family(model)
-    return family.equilibria(family.theta({})[0], near)
+    family = Family(model, near)
+    return family.equilibria(family.theta({})[0])
 
 
 def roots(model: Any, count: int = 6, *, near: Any = None) -> np.ndarray:
@@ -45,7 +47,7 @@ def roots(model: Any, count: int = 6, *, near: Any = None) -> np.ndarray:
     """
     if count not in range(1, MAX_ROOTS + 1):
         raise ValueError(f"count is {count!r}, but must be a whole number from 1 to {MAX_ROOTS}.")
-    A, lags = _linearised(Family(model), {}, near)
+    A, lags = _linearised(Family(model, near), {})
     for asked in (int(count) // 2 + 1, int(count)):  # the first is enough unless many are real
         found: list[complex] = []
         for root in rightmost(A, lags, asked)[0]:
@@ -67,33 +69,43 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
     >>> round(critical_delay(nk.systems.logistic(r=1.0)), 6)
     1.570796
     """
-    family = Family(model)
+    family = Family(model, near)
     names = list(family.equation.delay_parameters)
     name = names[0] if name is None and len(names) == 1 else name
     if name is None or name not in names:
         raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
     own = family.values[name].item()
-    A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])}, near)
+    A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])})
     # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
-    pace = reach(A[:2], lags[:2], np.zeros(2)).max() or abs(np.linalg.eigvals(A[:2])).max() or 1.0
-    phases = np.r_[0:0.3:10j, np.geomspace(0.31, 60, 180)]
-    values = phases / pace / (abs(lags[2] - lags[1]).max() or 1)
+    A[:, 1:] *= 1.02  # so that a narrow peak of the gain is not overlooked
+    crossing = reach(A[:2], lags[:2], np.zeros(2)).max()
+    pace = crossing or abs(np.linalg.eigvals(A[:2])).max() or 1.0
+    values = PHASES / pace / (abs(lags[2] - lags[1]).max() or 1)
     rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
+    mere_delay = name not in family.coefficients
+    if mere_delay and not crossing:
+        values = values[:1]
 
     def excess(value: float, level: float) -> float:
-        return _leading(family, {name: np.array([value])}, near)[0].real - level
+        return _leading(family, {name: np.array([value])})[0].real - level
 
-    size = 100 // family.d + 2  # stop early, as long delays and many states cost the most
-    for start in progress(range(0, len(values) - 1, size), "critical delay"):
-        part = values[start : start + size + 1]
-        rates = _leading(family, {name: part}, near).real
-        if (rates > rounding).any():
-            i = int((rates > rounding).argmax())
-            if i == 0 or np.isnan(rates[i - 1]):
-                return float(part[i])
-            stable = np.flatnonzero(rates[:i] < -1e-6 * rounding)
-            low, level = (part[stable[-1]], 0.0) if len(stable) else (part[i - 1], rounding)
-            return brentq(excess, low, part[i], (level,), xtol=1e-14 * part[i])
+    low, level, resume, size = math.nan, rounding, 0, 32 // family.d + 1
+    for i in progress(range(len(values)), "critical delay"):
+        if i < resume:
+            continue
+        part = values[i : i + size]
+        for value, rate in zip(part, _leading(family, {name: part}).real, strict=True):
+            if rate > rounding:
+                if math.isnan(low):  # the equilibrium is unstable from its start
+                    return float(value)
+                return brentq(excess, low, value, (level,), xtol=1e-14 * value)
+            if rate < -1e-6 * rounding:
+                low, level = value, 0.0
+            elif level or math.isnan(rate):
+                low, level = value if math.isfinite(rate) else math.nan, rounding
+        # Near the axis a root moves by about 3% of the pace in a step, or less. Allow twice that.
+        stride = min(-rate / (0.06 * pace), MAX_STRIDE) if mere_delay and rate < 0 else 0
+        resume = i + size + int(stride)
     return math.inf
 
 
@@ -126,11 +138,11 @@ def chart(model: Any, over: Mapping[str, Any], *, near: Any = None) -> Chart:
     axes = grid(over, 2)
     mesh = np.meshgrid(*axes.values(), indexing="ij")
     changes = {name: values.ravel() for name, values in zip(axes, mesh, strict=True)}
-    return Chart(axes, _leading(Family(model), changes, near).reshape(mesh[0].shape))
+    return Chart(axes, _leading(Family(model, near), changes).reshape(mesh[0].shape))
 
 
-def _linearised(family: Family, changes: dict, near: Any) -> tuple[np.ndarray, np.ndarray]:
-    A, lags = family.linearise(family.theta(changes), near)
+def _linearised(family: Family, changes: dict) -> tuple[np.ndarray, np.ndarray]:
+    A, lags = map(np.concatenate, zip(*family.linearise(family.theta(changes)), strict=True))
     if not np.isfinite(A[0]).all():
         raise ValueError(
             f"Found no equilibrium of {family.equation.name} at which it has a derivative. "
@@ -139,12 +151,11 @@ def _linearised(family: Family, changes: dict, near: Any) -> tuple[np.ndarray, n
     return np.where(np.isfinite(A), A, A[0]), lags
 
 
-def _leading(family: Family, changes: dict, near: Any) -> np.ndarray:
+def _leading(family: Family, changes: dict) -> np.ndarray:
     """The rightmost root for each parameter set."""
-    A, lags = family.linearise(family.theta(changes), near)
-    root, good = np.full(len(A), np.nan + 0j), np.flatnonzero(np.isfinite(A).all(axis=(1, 2, 3)))
-    size = 4000 // family.d**2 + 1
-    for start in progress(range(0, len(good), size), "roots"):
-        part = good[start : start + size]
-        root[part] = rightmost(A[part], lags[part], 1)[:, 0]
-    return root
+    parts = []
+    for A, lags in family.linearise(family.theta(changes)):
+        root, good = np.full(len(A), np.nan + 0j), np.isfinite(A).all(axis=(1, 2, 3))
+        root[good] = rightmost(A[good], lags[good], 1)[:, 0]
+        parts.append(root)
+    return np.concatenate(parts)
