@@ -1,3 +1,4 @@
+import inspect
 import math
 
 import mpmath
@@ -11,6 +12,7 @@ from scipy.special import lambertw
 
 import nddekit as nk
 from nddekit import plots, stability, systems
+from nddekit.stability import spectrum, steady
 
 
 def lambert_roots(a, b, tau, count):
@@ -204,6 +206,97 @@ def test_a_chart_of_a_system_matches_its_modes():
     modes = np.linalg.eigvals([[[a, 1], [-1, -1]] for a in a11]).T[..., None]
     branches = [modes + lambertw(modes * tau * np.exp(-modes * tau), k) / tau for k in range(-3, 4)]
     np.testing.assert_allclose(found.root.real, np.real(branches).max(axis=(0, 1)), atol=1e-7)
+
+
+def network(W):
+    """x' = -x + tanh(W x(t - tau)), whose modes at the origin are the eigenvalues of W."""
+
+    def rhs(t, *rest):
+        *x, tau = rest
+        heard = W @ [y(t - tau) for y in x]
+        return [sympy.tanh(total) - y(t) for y, total in zip(x, heard, strict=True)]
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = [inspect.Parameter(name, kind) for name in ["t", *(f"x{i}" for i in range(len(W)))]]
+    rhs.__signature__ = inspect.Signature([*names, inspect.Parameter("tau", kind, default=1.0)])
+    return nk.equation(rhs)()
+
+
+def network_roots(W, tau):
+    modes = np.linalg.eigvals(W)
+    roots = np.ravel([lambertw(modes * tau * np.exp(tau), k) / tau - 1 for k in range(-4, 5)])
+    return roots[np.argsort(-roots.real)]
+
+
+def spy(monkeypatch, owner, name):
+    """The arguments of each call."""
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+RANDOM = np.random.default_rng(0).normal(size=(40, 40)) / 40**0.5
+
+
+@pytest.mark.parametrize(
+    "W",
+    [1.5 * RANDOM, -2 * np.eye(40) + 1e-4 * RANDOM, 2.5 * np.roll(np.eye(41), 1, axis=0)],
+    ids=["dense", "crowded roots", "ring"],
+)
+def test_many_states_need_few_points_for_the_rightmost_roots(W, monkeypatch):
+    rounds = spy(monkeypatch, spectrum, "_collocate")
+    found = spectrum.rightmost(np.array([[-np.eye(len(W)), W]]), np.array([[0, 1.3]]), 3)[0]
+    expected = network_roots(W, 1.3)
+    np.testing.assert_allclose(found, expected[expected.imag > -1e-12][:3], rtol=0, atol=1e-10)
+    assert max(n for *_, n in rounds) <= 8
+
+
+def test_identical_units_do_not_crowd_out_each_others_roots(monkeypatch):
+    monkeypatch.setattr(spectrum, "MAX_SIZE", 400)
+    found = spectrum.rightmost(np.array([[-np.eye(12), -2 * np.eye(12)]]), np.array([[0, 1.0]]), 3)
+    expected = lambert_roots(-1, -2, 1, 6)
+    np.testing.assert_allclose(found[0], expected[expected.imag > 0], rtol=0, atol=1e-10)
+
+
+def test_a_scan_over_a_delay_seeks_the_equilibria_once_and_strides(monkeypatch):
+    W = 2 * (RANDOM - RANDOM.T)[:12, :12] - 0.5 * np.eye(12)
+    model, modes = network(W), np.linalg.eigvals(W)
+    modes = modes[(abs(modes) > 1) & (modes.imag > 0)]
+    omega = np.sqrt(abs(modes) ** 2 - 1)  # from iω + 1 = mode · exp(-iωτ)
+    expected = ((np.angle(modes) - np.arctan(omega)) / omega).min()
+    searches = spy(monkeypatch, steady.Family, "equilibria")
+    rounds = spy(monkeypatch, spectrum, "_collocate")
+    assert stability.critical_delay(model) == pytest.approx(expected, rel=1e-10)
+    assert len(searches) == 1
+    assert len({A.tobytes() for batch, *_ in rounds for A in batch}) < 35  # of 50 steps
+    chart = stability.chart(model, {"tau": [0.2, 3.0]})
+    assert len(searches) == 2
+    np.testing.assert_allclose(chart.root.real, [network_roots(W, s)[0].real for s in (0.2, 3)])
+
+
+def test_feedback_too_weak_for_any_delay_needs_no_scan(monkeypatch):
+    rounds = spy(monkeypatch, spectrum, "_collocate")
+    assert stability.critical_delay(network(RANDOM[:3, :3])) == math.inf
+    assert not rounds
+
+
+def test_a_window_of_instability_is_not_strided_over():
+    @nk.equation
+    def spring(t, x, v, tau=1.0):
+        return v(t), -x(t) - 0.2 * v(t) - 0.21 * x(t - tau)
+
+    omega = np.sqrt(np.roots([1, 0.2**2 - 2, 1 - 0.21**2]).max())
+    expected = np.arctan2(0.2 * omega, omega**2 - 1) / omega
+    assert stability.critical_delay(spring()) == pytest.approx(expected, rel=1e-10)
+    assert stability.chart(spring(), {"tau": [3.0]}).stable
+
+
+def test_slopes_are_taken_beside_jumps_and_corners():
+    @nk.equation
+    def switched(t, x, c0=2.0):
+        return sympy.Heaviside(x(t) + 1) * sympy.sign(x(t)) - c0 * sympy.Abs(x(t - 1))
+
+    assert_same_roots(stability.roots(switched(), 2), lambert_roots(0, -2, 1, 2))
 
 
 def test_a_diagram_shows_rest_a_cycle_and_its_doubling():

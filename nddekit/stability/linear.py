@@ -21,9 +21,7 @@ MAX_STRIDE = 8  # of those, the most that are passed over at once
 def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
     """The constant solutions, shape (n, d), in ascending order of the sum of their states.
 
-    Newton's method starts from sizes of 1e-12 to 1e12; with many states it may miss some. Here and
-    in the other functions, `model` is an equation with constant delays, or a result of `nk.fit`.
-    With `near`, a state, only the nearest equilibrium is returned.
+    With many states some may be missed. With `near`, a state, only the nearest is returned.
 
     >>> import nddekit as nk
     >>> equilibria(nk.systems.logistic(a=0.5))
@@ -76,33 +74,35 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
         raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
     own = family.values[name].item()
     A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])})
-    # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
     A[:, 1:] *= 1.02  # so that a narrow peak of the gain is not overlooked
+    # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
     crossing = reach(A[:2], lags[:2], np.zeros(2)).max()
     pace = crossing or abs(np.linalg.eigvals(A[:2])).max() or 1.0
     values = PHASES / pace / (abs(lags[2] - lags[1]).max() or 1)
     rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
     mere_delay = name not in family.coefficients
-    if mere_delay and not crossing:
+    if mere_delay and not crossing:  # then every delay is as stable as none
         values = values[:1]
 
     def excess(value: float, level: float) -> float:
         return _leading(family, {name: np.array([value])})[0].real - level
 
-    low, level, resume, size = math.nan, rounding, 0, 32 // family.d + 1
+    low, level, resume, size = None, rounding, 0, 32 // family.d + 1
     for i in progress(range(len(values)), "critical delay"):
         if i < resume:
             continue
         part = values[i : i + size]
         for value, rate in zip(part, _leading(family, {name: part}).real, strict=True):
+            if rate > rounding and low is None:  # unstable for as long as it has existed
+                return float(value)
             if rate > rounding:
-                if math.isnan(low):  # the equilibrium is unstable from its start
-                    return float(value)
                 return brentq(excess, low, value, (level,), xtol=1e-14 * value)
-            if rate < -1e-6 * rounding:
+            if math.isnan(rate):
+                low, level = None, rounding
+            elif rate < -1e-6 * rounding:
                 low, level = value, 0.0
-            elif level or math.isnan(rate):
-                low, level = value if math.isfinite(rate) else math.nan, rounding
+            elif level:  # so far a root has always stood at 0
+                low = value
         # Near the axis a root moves by about 3% of the pace in a step, or less. Allow twice that.
         stride = min(-rate / (0.06 * pace), MAX_STRIDE) if mere_delay and rate < 0 else 0
         resume = i + size + int(stride)
@@ -126,9 +126,7 @@ class Chart:
 
 
 def chart(model: Any, over: Mapping[str, Any], *, near: Any = None) -> Chart:
-    """The rightmost root over a grid of one or two parameters, each given as name: values.
-
-    The equilibrium is chosen as in `roots`, anew at each point.
+    """The first of `roots` at each point of a grid: one or two parameters, as name: values.
 
     >>> import nddekit as nk
     >>> chart(nk.systems.logistic(), {"tau": [1.0, 2.0], "r": [0.5, 1.0]}).stable

@@ -75,12 +75,8 @@ def bifurcation(
 
     Parameters
     ----------
-    history
-        As for `nk.solve`, with the initial time at 0.
-    over
-        The parameter's name, to its values.
-    state
-        The state to watch; by default the first.
+    history, over, state
+        As for `nk.solve`, from time 0; name: values; and the state to watch, by default the first.
     transient, span
         The time that is left out, and the time then watched. By default 100 and 50 times the
         longest delay, or the equation's own time scale if that is longer.
@@ -107,10 +103,8 @@ def bifurcation(
         x = simulator.values(orbits.theta[first : first + size], orbits.past)
         x = np.ascontiguousarray(x[:, 1:, states.index(state)])
         rise = np.diff(x)
-        turns = ((rise[:, :-1] > 0) & (rise[:, 1:] <= 0)) | (
-            (rise[:, :-1] < 0) & (rise[:, 1:] >= 0)
-        )
-        b, i = np.nonzero(turns & np.isfinite(x[:, -1:]))
+        way = np.sign(rise)
+        b, i = np.nonzero((way[:, :-1] != 0) & (way[:, 1:] != way[:, :-1]) & np.isfinite(x[:, -1:]))
         before, after = rise[b, i], rise[b, i + 1]
         tips = x[b, i + 1] - (before + after) ** 2 / (8 * (after - before))  # of a parabola
         still = np.setdiff1d(np.arange(len(x)), b)  # these count with their last value

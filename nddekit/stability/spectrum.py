@@ -55,13 +55,13 @@ def rightmost(A: np.ndarray, lags: np.ndarray, count: int) -> np.ndarray:
                 found[i] = _leaders(np.hstack([found[i], exact]), rates[i], count)
         edge, full = np.fmin.reduce(found[todo].real, axis=1), np.isfinite(found[todo, -1])
         frequency = np.full(len(todo), np.inf)
-        frequency[full] = reach(A[todo[full]], lags[todo[full]], edge[full], 1.0)
+        frequency[full] = reach(A[todo[full]], lags[todo[full]], edge[full], least=1.0)
         spread = np.minimum(found[todo, 0].real - edge, 6)  # further right, delays hardly act
-        needed = spare[todo] + np.hypot(frequency, spread).clip(min=1)
-        done = spare[todo] + np.hypot(frequency, spread + abs(edge - shift[todo])) <= n
+        needed = spare[todo] + np.hypot(frequency, spread).clip(min=1)  # once shifted to the edge
+        resolved = np.hypot(frequency, spread + abs(edge - shift[todo])) < n - spare[todo]
         # With nothing new, look further left. A delay outside every loop adds no roots at all.
         stuck = ~full & (np.isfinite(found[todo]).sum(axis=1) == known) & (n >= 12)
-        done = (done & (needed <= n)) | (stuck & (n >= 96))
+        done = resolved | (stuck & (n >= 96))
         shift[todo] = np.where(stuck, shift[todo] - 15, np.nan_to_num(edge)).clip(-600, 600)
         todo = todo[~done]
         n = math.ceil(np.fmin(needed[~done], max(2 * n, 8)).max(initial=n + 1))
@@ -76,7 +76,7 @@ def reach(A: np.ndarray, lags: np.ndarray, edge: np.ndarray, least: float = 0.0)
     """
     edge = edge - 1e-9 * abs(edge)  # off the poles
     held, fading = _remembered(A), np.exp(-edge[:, None] * lags[:, 1:])
-    top = np.linalg.matrix_norm(A[:, 0] - A[:, 0].mT, ord=2) / 2
+    top = np.linalg.matrix_norm(A[:, 0] - A[:, 0].mT, ord=2) / 2  # only the skew part rotates
     top += (np.linalg.matrix_norm(A[:, 1:], ord=2) * fading).sum(axis=1)
     bound, members = np.zeros(len(A)), np.flatnonzero((top > least) & np.isfinite(top))
     if not (len(members) and len(held)):
@@ -93,7 +93,8 @@ def reach(A: np.ndarray, lags: np.ndarray, edge: np.ndarray, least: float = 0.0)
         past = A[i, 1:][..., held] * fading[i, :, None, None]
         gains = np.linalg.inv(present)[:, None, held] @ past
         gain = (gains if past.shape[1] == 1 else abs(gains)).sum(axis=1)  # phases are unknown
-        loud = ~(np.linalg.matrix_norm(np.linalg.matrix_power(gain, 64)) < 1)  # a cheap first test
+        echo = np.linalg.norm(np.linalg.matrix_power(gain, 64), axis=(1, 2))
+        loud: np.ndarray = ~(echo < 1)  # a cheap test that spares most eigenproblems
         loud[loud] = abs(np.linalg.eigvals(np.nan_to_num(gain[loud]))).max(axis=1) >= 1
         bound[i] = loud * np.minimum(RUNG * omega, top[i])
     return bound

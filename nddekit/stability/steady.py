@@ -1,6 +1,5 @@
 """An equation with constant delays near a constant solution: its equilibria and their Jacobians."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,6 @@ from nddekit.progress import progress
 MAX_EQUILIBRIA = 30
 MAX_POINTS = 1_000_000
 SEARCHES = 12  # parameter sets of a scan at which equilibria are sought from scratch
-_U = sympy.Dummy(real=True)
 
 
 def grid(over: Mapping[str, Any], most: int) -> dict[str, np.ndarray]:
@@ -66,14 +64,14 @@ def _functions(equation: Equation) -> tuple[Callable, Callable, Callable, set]:
         elif e.is_Mul:
             partials = [sympy.Mul(*e.args[:i], *e.args[i + 1 :]) for i in range(len(e.args))]
         elif e.is_Function and len(e.args) == 1:
-            partials = [_slope(e.func(_U), _U).xreplace({_U: e.args[0]})]
+            partials = [_slope(e.func(x[0]), x[0]).xreplace({x[0]: e.args[0]})]
         else:
             return {y: _slope(e, y).xreplace(steady) for y in e.free_symbols}
-        total: dict = collections.defaultdict(int)
+        total: dict = {}
         for partial, arg in zip(partials, e.args, strict=True):
-            partial = partial.xreplace(steady)
+            factor = partial.xreplace(steady)
             for y, slope in gradient(arg).items():
-                total[y] += partial * slope
+                total[y] = total.get(y, 0) + factor * slope
         return total
 
     A = [[[gradient(f).get(y, 0) for y in row] for f in rhs] for row in (now, *delayed)]
@@ -87,7 +85,7 @@ def _functions(equation: Equation) -> tuple[Callable, Callable, Callable, set]:
 
 def _slope(e: sympy.Expr, y: sympy.Symbol) -> sympy.Expr:
     """The derivative away from any jump."""
-    return e.diff(y).replace(sympy.DiracDelta, lambda *_: 0)
+    return e.diff(y).replace(sympy.DiracDelta, lambda *_: sympy.S.Zero)
 
 
 class Family:
