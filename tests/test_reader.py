@@ -146,11 +146,35 @@ def test_clock_times_offsets_labels_and_names_that_differ_by_case(load):
         ("11:30 AM|12:00 PM|9:30:00 pm|12:30am", [11.5, 12, 21.5, 24.5]),
         ("20:00:00|1:00:00|22:00:00|3:00:00|2:00:00", [20, 1, 22, 3, 2]),  # in no order
         ("0:00:00|10:00:00|30:00:00", [0, 10, 30]),  # not times of day
+        ("0:30:00|0:45:00|0:15:00", [0.5, 0.75, 0.25]),  # nor these
+        ("8:00:00|21:00:00", [8, 21]),
+        ("6:00:00|7:00:00|20:00:00|21:00:00", [6, 7, 20, 21]),
+        ("22:00:00|23:03:00|23:00:00|1:00:00", [22, 23.05, 23, 25]),  # a clock that was set
+        ("0:03:00|0:00:00|23:57:00|23:54:00", [24.05, 24, 23.95, 23.9]),
     ],
 )
 def test_times_of_day_count_on_past_midnight(load, times, hours):
     table = load("time,x\n" + "".join(f"{cell},1\n" for cell in times.split("|")))
     np.testing.assert_array_equal(table["time"] / timedelta(hours=1), hours)
+
+
+@pytest.mark.parametrize(
+    ("hours", "line"),
+    [
+        ([9, 13, 17, 33, 37, 41], 5),
+        ([9, 17, 33, 41], 4),
+        ([17, 33], 3),
+        ([0, 12, 24, 36], 3),
+        ([8, 21, 23, 25], 3),
+    ],
+)
+def test_a_log_with_a_long_gap_needs_dates_or_an_option(load, hours, line):
+    text = "time,x\n" + "".join(f"{hour % 24:02}:00:00,1\n" for hour in hours)
+    with pytest.raises(ValueError, match=f"Line {line}, column 'time'.*12 hours.*dates.*overnight"):
+        load(text)
+    for overnight, expected in [(True, hours), (False, np.mod(hours, 24))]:
+        found = load(text, overnight=overnight)["time"] / timedelta(hours=1)
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +205,35 @@ def test_a_workbook_passes_midnight(tmp_path, cells):
     book.active["A3"].number_format = book.active["A2"].number_format
     book.save(tmp_path / "a.xlsx")
     assert list(read(tmp_path / "a.xlsx")["time"] / timedelta(hours=1)) == [23, 25.5]
+
+
+LONG = "t;x\n" + "".join(f"{i};{i % 7},5\n" for i in range(5 * reader.SAMPLE))
+
+
+def test_plain_numbers_are_not_converted_cell_by_cell(load, monkeypatch):
+    if reader._EXACT:
+        monkeypatch.delattr(reader, "_numbers")
+    table = load(LONG + "\nNA;NA\n;\n9;0,25\n")
+    np.testing.assert_array_equal(table.tail(3), [[2499, 0.5], [np.nan, np.nan], [9, 0.25]])
+
+
+def test_what_comes_after_the_sample_is_checked_too(load):
+    assert load(LONG + "1.234;−1\n\nTotal;3\n").iloc[-1].tolist() == [1234, -1]
+    with pytest.raises(ValueError, match=r"Line 2503, column 'x': '1\.5' is not a number"):
+        load(LONG + "\n1;1.5\n")
+    with pytest.raises(ValueError, match=r"Line 2502.*decimals or thousands"):
+        load(LONG.replace(",", "") + "1;1.234\n")
+
+
+def test_a_name_that_spans_lines_costs_no_row(load):
+    table = load(',"Mass\n(g)",Alive\n0,1.5,TRUE\n1,2.5,false\n')
+    assert table.to_numpy().tolist() == [[0, 1.5, "TRUE"], [1, 2.5, "false"]]
+
+
+def test_days_and_times_that_repeat_are_joined_again(load):
+    times = pd.date_range("2024-03-12 21:30", periods=20, freq="6h")
+    for spelling in ("%d/%m/%Y %H:%M", "%Y-%m-%dT%H:%M:%S.%f", "%d %b %Y %I:%M %p"):
+        assert list(load("t\n" + "\n".join(times.strftime(spelling)))["t"]) == list(times)
 
 
 def test_another_encoding_is_an_option(load):
