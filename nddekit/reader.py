@@ -33,7 +33,6 @@ _DATE = (
 _VALUE = re.compile("|".join([_DATE, _CLOCK, *_NUMBER.values()]), re.IGNORECASE)
 _SUMMARY = re.compile(r"(totals?|sum|mean|average):?", re.IGNORECASE)
 _PLAIN = (",", " ")  # between these separators a point is a decimal point
-_EXACT = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # its parser rounds correctly
 
 
 def read(
@@ -151,7 +150,8 @@ class _Text:
             for _ in "".join(self.top.loc[line]).split("\n"):
                 stream.readline()
         options |= {"keep_default_na": False, "skip_blank_lines": False, "skipinitialspace": True}
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        options |= {"float_precision": "round_trip"}
+        with warnings.catch_warnings(action="ignore"):  # of mixed columns, and of that option
             cells = pd.read_csv(stream, sep=self.separator, names=self.columns, **options)
         return cells.set_axis(cells.index + first)
 
@@ -207,7 +207,7 @@ def _body(text: _Text, header: int | None, decimal: str | None) -> tuple[pd.Data
     marks = {key: _marks(_shapes(column.dropna())) for key, column in sample.items()}
     # While the mark is unknown, pandas gets one that no number has, and converts whole numbers.
     mark = decimal or _proven({*marks.values()}) or ("." if text.separator in _PLAIN else "\a")
-    cells = text.rows(first, {key for key in text.columns if marks.get(key) != "" and _EXACT}, mark)
+    cells = text.rows(first, {key for key in text.columns if marks.get(key) != ""}, mark)
     cells = cells.apply(lambda c: c.mask(c.isin(_SPELLINGS)) if c.dtype == object else c)
     while len(last := cells.iloc[-1].dropna()) == 1 < len(measured) and not _is_value(last.iloc[0]):
         cells = cells.iloc[:-1]  # a note below the table

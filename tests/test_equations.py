@@ -13,7 +13,7 @@ from reference import CASES, MODELS, leaf, linear
 
 import nddekit as nk
 from nddekit.models.pieces import Past
-from nddekit.solver.native import Simulator
+from nddekit.solver.simulator import Simulator
 
 
 def value_and_slopes(model, history, end, **options):

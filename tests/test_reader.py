@@ -211,8 +211,7 @@ LONG = "t;x\n" + "".join(f"{i};{i % 7},5\n" for i in range(5 * reader.SAMPLE))
 
 
 def test_plain_numbers_are_not_converted_cell_by_cell(load, monkeypatch):
-    if reader._EXACT:
-        monkeypatch.delattr(reader, "_numbers")
+    monkeypatch.delattr(reader, "_numbers")
     table = load(LONG + "\nNA;NA\n;\n9;0,25\n")
     np.testing.assert_array_equal(table.tail(3), [[2499, 0.5], [np.nan, np.nan], [9, 0.25]])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nddekit.solver.native import Simulator
+from nddekit.solver.simulator import Simulator
 
 from .history import Spline, at
 from .problem import SCALES, Problem, Stretch

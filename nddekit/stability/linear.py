@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from scipy.optimize import brentq
 
+from nddekit.checks import grid
 from nddekit.progress import progress
 
 from .spectrum import reach, rightmost
-from .steady import Family, grid
+from .steady import MAX_POINTS, Family
 
 MAX_ROOTS = 200
 PHASES = np.r_[0:0.3:10j, np.geomspace(0.31, 60, 180)]  # delays to try, times a root's frequency
@@ -72,7 +73,7 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
     name = names[0] if name is None and len(names) == 1 else name
     if name is None or name not in names:
         raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
-    own = family.values[name].item()
+    own = family.values[name]
     A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])})
     A[:, 1:] *= 1.02  # so that a narrow peak of the gain is not overlooked
     # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
@@ -133,7 +134,7 @@ def chart(model: Any, over: Mapping[str, Any], *, near: Any = None) -> Chart:
     array([[ True,  True],
            [ True, False]])
     """
-    axes = grid(over, 2)
+    axes = grid(over, 2, MAX_POINTS)
     mesh = np.meshgrid(*axes.values(), indexing="ij")
     changes = {name: values.ravel() for name, values in zip(axes, mesh, strict=True)}
     return Chart(axes, _leading(Family(model, near), changes).reshape(mesh[0].shape))

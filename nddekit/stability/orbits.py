@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from nddekit.arrays import as_array
-from nddekit.checks import check_output
+from nddekit.checks import check_output, grid, require_known
 from nddekit.engine.work import SMOOTH
 from nddekit.errors import SolveError
 from nddekit.models.pieces import Past
 from nddekit.progress import progress
-from nddekit.solver.history import as_past
-from nddekit.solver.native import Simulator
+from nddekit.solver.history import plain_past
+from nddekit.solver.simulator import Simulator
 
 from .spectrum import CHUNK
-from .steady import Family, grid
+from .steady import MAX_POINTS, Family
 
 RTOL = 1e-6
 SIZE = 1e140  # of a fresh disturbance: the equation for it is linear, so it may shrink or grow
@@ -49,14 +48,7 @@ class _Orbits:
             raise ValueError(f"transient and span are {times}, but must be positive and finite.")
         self.equation, self.theta = family.equation, family.theta(over)
         lag = family.lags(self.theta).max()
-        past = as_past(history, 0.0, lag, RTOL)
-        if past.start.shape not in ((), (1,), (family.d,)):
-            raise ValueError(
-                f"The history has the shape {tuple(past.start.shape)}, but must give one number, "
-                f"or one for each of {family.equation.states}."
-            )
-        coef = as_array(past.coef).reshape(*past.coef.shape[:2], -1) * np.ones(family.d)
-        self.past = Past(past.table, coef, as_array(past.start) * np.ones(family.d))
+        self.past = plain_past(history, family.d, 0.0, lag, RTOL)
         A = family.A(np.array([[*k * self.past.start, *self.theta[-1]] for k in (0.5, 1, 2)]))
         self.rate = abs(np.linalg.eigvals(np.where(np.isfinite(A), A, 0))).max()
         self.unit = max(lag, 1 / self.rate if self.rate else 0) or 1.0
@@ -88,10 +80,9 @@ def bifurcation(
     >>> np.unique(diagram.extrema[diagram.values == 2].round(2))
     array([0.07, 2.9 ])
     """
-    family, axes = Family(model), grid(over, 1)
+    family, axes = Family(model), grid(over, 1, MAX_POINTS)
     ((name, values),), states = axes.items(), family.equation.states
-    if (state := state or states[0]) not in states:
-        raise ValueError(f"state is {state!r}, but must be one of {states}.")
+    require_known(state := state or states[0], states, "state")
     orbits = _Orbits(family, history, axes, transient, span)
     transient, span = transient or 100 * orbits.unit, span or 50 * orbits.unit
     samples = 3 + int(span / orbits.unit * np.clip(4 * orbits.rate * orbits.unit, 40, 1000))
@@ -136,7 +127,7 @@ def lyapunov(
     family = Family(model)
     if not over:
         return _exponent(_Orbits(family, history, {}, transient, span), transient, span)
-    ((name, values),) = grid(over, 1).items()
+    ((name, values),) = grid(over, 1, MAX_POINTS).items()
     exponents = np.full(len(values), np.nan)
     for i in progress(range(len(values)), "Lyapunov exponents"):
         with contextlib.suppress(SolveError):

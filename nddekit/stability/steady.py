@@ -1,7 +1,6 @@
 """An equation with constant delays near a constant solution: its equilibria and their Jacobians."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import sympy
 from sympy.simplify.cse_main import tree_cse
 
-from nddekit.arrays import as_array, as_tensor
+from nddekit.arrays import as_array
 from nddekit.checks import require_known
 from nddekit.models.equation import Equation, EquationModel
 from nddekit.progress import progress
@@ -17,17 +16,6 @@ from nddekit.progress import progress
 MAX_EQUILIBRIA = 30
 MAX_POINTS = 1_000_000
 SEARCHES = 12  # parameter sets of a scan at which equilibria are sought from scratch
-
-
-def grid(over: Mapping[str, Any], most: int) -> dict[str, np.ndarray]:
-    """The values of up to `most` parameters to go over, checked."""
-    axes = {name: as_array(as_tensor(values, name)) for name, values in over.items()}
-    shapes = {name: axis.shape for name, axis in axes.items()}
-    if not 1 <= len(axes) <= most or any(a.ndim != 1 or not a.size for a in axes.values()):
-        raise ValueError(f"over has the shapes {shapes}. Give up to {most} names, with 1-D values.")
-    if math.prod(map(len, axes.values())) > MAX_POINTS:
-        raise ValueError(f"over has the shapes {shapes}; the limit is {MAX_POINTS:,} points.")
-    return axes
 
 
 def _vectorised(variables: list, entries: Any) -> Callable[[np.ndarray], np.ndarray]:
@@ -104,15 +92,12 @@ class Family:
                 f"{self.equation.name} has the inputs {self.equation.inputs}. For stability, "
                 "write the equation with a constant parameter in place of each."
             )
-        self.values = model.values()
-        for name, value in self.values.items():
-            if value.numel() != 1:
-                raise ValueError(f"{name} is a batch {tuple(value.shape)}. Give it one value.")
+        self.values = model.numbers()
         self.f, self.A, self._lags, self._symbols = _functions(self.equation)
         # Equilibria and Jacobians depend on these parameters, and not on a mere delay.
         self.coefficients = [k for k, s in self.equation.symbols.items() if s in self._symbols]
         self._searched: dict[tuple, np.ndarray] = {}  # equilibria, by the coefficients' values
-        self.near = near = None if near is None else np.ravel(np.asarray(near, float))
+        self.near = near = None if near is None else as_array(near, "near").ravel()
         if near is not None and (len(near) not in (1, self.d) or not np.isfinite(near).all()):
             raise ValueError(f"near is {near}, but must be {self.d} finite number(s).")
 
@@ -122,7 +107,7 @@ class Family:
             require_known(name, self.values, "parameter")
         theta = np.empty((max(map(len, changes.values()), default=1), len(self.values)))
         for column, (name, value) in zip(theta.T, self.values.items(), strict=True):
-            column[:] = changes.get(name, value.item())
+            column[:] = changes.get(name, value)
             if not np.isfinite(column).all():
                 raise ValueError(f"{name} takes the value NaN or infinity. Give finite values.")
         return theta
