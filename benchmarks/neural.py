@@ -1,10 +1,12 @@
-"""Neural delay equations against their targets, each over five seeds. Takes about two minutes."""
+"""Neural delay equations against their targets, each over five seeds; then two unknown delays."""
 
 import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import sympy
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
 import nddekit as nk
@@ -91,6 +93,78 @@ def mackey_glass(seed: int) -> list[float]:
     return [noisy.delays[0], seconds, *errors]
 
 
+@nk.equation
+def sines(t, x, a=1.0, b=1.0, tau1=1.0, tau2=2.0):
+    return -x(t) + 2 * a * sympy.sin(2 * x(t - tau1)) - 1.6 * b * sympy.sin(2 * x(t - tau2))
+
+
+@nk.equation
+def blood(t, x, a=1.0, b=1.0, tau1=1.0, tau2=2.0):
+    first, second = (x(t - tau) / (1 + x(t - tau) ** 10) for tau in (tau1, tau2))
+    return -x(t) + 1.6 * a * first + 0.8 * b * second
+
+
+@nk.equation
+def product(t, x, a=1.0, b=1.0, tau1=1.0, tau2=2.0):
+    return -x(t) + 4 * a * sympy.sin(x(t - tau1)) * sympy.cos(b * x(t - tau2)) + 0.5
+
+
+@nk.equation
+def lasers(t, x, y, a=1.0, b=1.0, tau1=1.0, tau2=2.0):
+    return -x(t) + 3 * a * sympy.sin(y(t - tau1)), -y(t) + 3 * b * sympy.cos(x(t - tau2))
+
+
+@nk.equation
+def neuron(t, x, a=1.0, b=1.0, tau1=1.0, tau2=2.0):
+    return -4 * x(t) - 3 * a * sympy.tanh(x(t - tau1)) + 2.5 * b * sympy.tanh(x(t - tau2))
+
+
+@nk.equation
+def neurons(t, x, y, a=1.0, b=1.0, tau1=1.0, tau2=2.0):
+    dx = -4 * x(t) - 5 * a * sympy.tanh(y(t - tau1))
+    return dx, -4 * y(t) + 5 * b * sympy.tanh(x(t - tau2))
+
+
+CHAOTIC, TRANSIENT = (sines, blood, product, lasers), (neuron, neurons)
+FAMILIES = CHAOTIC + TRANSIENT
+
+
+def two_delays(seed: int) -> tuple[np.ndarray, np.ndarray, list, np.ndarray, float]:
+    """The times, noisy samples, bounds, true delays and noise level of one random system.
+
+    It is drawn again until its record can tell the delays. In a chaotic one, two nearby histories
+    must part. A transient lasts eight times the longer delay, and must not soon become a plain
+    cycle: from the third delay on, its stretches of one delay must span four dimensions.
+    """
+    random, family = np.random.default_rng(seed), FAMILIES[seed % len(FAMILIES)]
+    states = 2 if family in (lasers, neurons) else 1
+    while True:
+        delays = random.uniform(1, 3) + np.array([0, random.uniform(0.8, 4)])
+        a, b = random.uniform(0.8, 1.2, 2)
+        tau1, tau2 = random.permutation(delays)
+        model = family(a=a, b=b, tau1=tau1, tau2=tau2)
+        past = random.normal(size=(8, 1, states))
+        if family in TRANSIENT:
+            t = np.linspace(0, 8 * delays[1], 500)
+        else:
+            t, past = np.linspace(50, 170, 1000), 1 + 0.1 * past
+        twins = nk.Series(np.linspace(-7, 0, 8), past + np.array([[0], [1e-4]]))
+        x, twin = nk.solve(model, twins, [0, t[-1]], rtol=1e-9)(t).detach().numpy().swapaxes(0, 1)
+        parted = (x - twin)[-200:].std() > 0.05 * x.std() > 1e-3
+        shapes = np.linalg.svdvals(sliding_window_view(x[125:, 0] - x[125:, 0].mean(), 63))
+        if parted if family in CHAOTIC else shapes[3] > 0.2 * shapes[0]:
+            break
+    noise = random.choice([0, 0.02, 0.05, 0.1])
+    data = x + noise * x.std(0) * random.normal(size=x.shape)
+    low, high = delays * random.uniform(0.1, 0.8, 2), delays * random.uniform(1.25, 2.5, 2)
+    bounds = [
+        [(low[0], delays.mean()), (delays.mean(), high[1])],
+        [(low[0], high[1]), (low[1], high[1])],
+        [(low[0], high[1])] * 2,
+    ][random.integers(3)]
+    return t, data, bounds, delays, noise
+
+
 def lines() -> Iterator[list[str]]:
     def line(
         name: str, target: str, values: np.ndarray, form: str, met: object = None
@@ -120,5 +194,21 @@ def lines() -> Iterator[list[str]]:
     yield line("clean, augmented NODE: forecast error", "", node, ".2f")
 
 
+def two_delay_lines() -> Iterator[list[str]]:
+    """Of ten systems in each family, how many end with each size of error in the worse delay."""
+    for k, family in enumerate(FAMILIES):
+        errors, doubted = [], []
+        for seed in range(9000 + k, 9060, len(FAMILIES)):
+            t, data, bounds, delays, _ = two_delays(seed)
+            result = learn(t, data, bounds)
+            errors.append(abs(np.sort(result.delays) / delays - 1).max())
+            doubted.append(bool(result.notes))
+        error, noted = np.array(errors), np.array(doubted)
+        counts = (error < 0.02, error < 0.1, (error >= 0.1) & noted, (error >= 0.1) & ~noted)
+        yield [family.name, f"{np.median(error):.2%}", *(str(each.sum()) for each in counts)]
+
+
 if __name__ == "__main__":
     table(["task", "target", "seeds 0 to 4", "met"], lines())
+    outcomes = ["within 2%", "within 10%", "wrong, with a note", "wrong, with none"]
+    table(["family", "median error", *outcomes], two_delay_lines())

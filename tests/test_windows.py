@@ -97,3 +97,19 @@ def test_learn_says_that_a_sine_has_no_one_delay():
 def test_mistakes_are_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_dense_samples_cost_the_solver_no_more_steps():
+    def evaluations(samples):
+        t, calls = np.linspace(0, 40, samples), []
+        layer = NeuralDDE(lambda t, x, y: calls.append(t) or -y, np.pi / 2, **FIXED)
+        data = np.sin(t) + 0.05 * np.random.default_rng(0).normal(size=samples)
+        assert Windows(t, data, length=4, reach=2).loss(layer) < 1.3 * 0.05**2
+        return len(calls)
+
+    assert evaluations(40_000) <= 2 * evaluations(400)
+
+
+def test_a_gap_of_thousands_of_samples_is_bridged():
+    t = np.r_[0:20:0.01, 80:100:0.01]
+    assert Windows(t, np.sin(t), length=4, reach=2).loss(sine_layer()) < 1e-6

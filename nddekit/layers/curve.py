@@ -1,11 +1,18 @@
 """A smooth curve through noisy, uneven samples, held as values on an even grid."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy import sparse
 from scipy.linalg import solveh_banded
 from torch import Tensor
 
+from nddekit.arrays import as_tensor, as_times
+
+MOST_VALUES = 30_000_000
+GAP = 10  # median spacings without a sample, across which the curve is not trusted
+WIDTHS = np.geomspace(1 / 8, 16, 29)  # of the smoothers that are tried, in knots
 # Row k holds the coefficients of u^k in the four cubics that are 1 at one of u = 0, 1, 2, 3.
 _LAGRANGE = torch.tensor(np.linalg.inv(np.vander(np.arange(4.0), increasing=True)))
 
@@ -15,24 +22,20 @@ def stencil(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
     position = position.clamp(0, size - 1)
     first = (position.detach().floor() - 1).clamp(0, size - 4)
     u = (position - first)[..., None]
-    a, b, c, d = _LAGRANGE.to(u)
-    return first.long()[..., None] + torch.arange(4, device=u.device), a + u * (b + u * (c + u * d))
+    a, b, c, d = _LAGRANGE
+    return first.long()[..., None] + torch.arange(4), a + u * (b + u * (c + u * d))
 
 
-def interpolate(values: Tensor, position: Tensor, column: Tensor | None = None) -> Tensor:
-    """Values ``(size, d)`` at fractional positions, as ``(*position.shape, d)``.
-
-    With `column`, the values are ``(size, columns, d)``, and each position reads its own column.
-    """
+def interpolate(values: Tensor, position: Tensor) -> Tensor:
+    """Values ``(size, d)`` at fractional positions, as ``(*position.shape, d)``."""
     index, weight = stencil(position, len(values))
-    near = values[index] if column is None else values[index, column[..., None]]
-    return (near * weight.to(values)[..., None]).sum(-2)
+    return (values[index] * weight.to(values)[..., None]).sum(-2)
 
 
-def smooth(position: Tensor, samples: Tensor, size: int, folds: int = 5) -> Tensor:
-    """The grid values z that minimise |z(position) - samples|² + penalty |z''|².
+def smooth(position: Tensor, samples: Tensor, size: int) -> tuple[Tensor, float]:
+    """The grid values z that minimise mean (z(position) - samples)² + width⁶ mean (Δ³z)².
 
-    The penalty is the one that best predicts held-out samples, so clean data are interpolated.
+    Also the width: the largest that predicts held-out samples best, or to about five digits.
     """
     index, weight = stencil(position, size)
     rows = np.arange(0, index.numel() + 1, 4)
@@ -40,19 +43,85 @@ def smooth(position: Tensor, samples: Tensor, size: int, folds: int = 5) -> Tens
     y = (samples - samples.mean()).numpy()
 
     def gram(M: sparse.csr_array) -> np.ndarray:
-        square = M.T @ M
+        square = M.T @ M / M.shape[0]
         return np.stack([np.pad(square.diagonal(k), (0, k)) for k in range(4)])
 
-    bend = gram(sparse.diags_array([1.0, -2.0, 1.0], offsets=[0, 1, 2], shape=(size - 2, size)))
+    bend = gram(sparse.diags_array([-1.0, 3, -3, 1], offsets=range(4), shape=(size - 3, size)))
+    # A slight pull towards straight lines between the samples, or a long gap would be singular.
+    bend[0] += (pull := 1e-13 / size)
+    lines = pull * np.interp(np.arange(size), position.numpy(), y)
 
-    def fits(use: np.ndarray, penalties: np.ndarray) -> list[np.ndarray]:
-        normal, right = gram(A[use]), A[use].T @ y[use]
-        return [solveh_banded(normal + each * bend, right, lower=True) for each in penalties]
+    def fits(use: np.ndarray, widths: np.ndarray) -> list[np.ndarray]:
+        normal, right = gram(A[use]), A[use].T @ y[use] / use.sum()
+        return [solveh_banded(normal + k * bend, right + k * lines, lower=True) for k in widths**6]
 
-    penalties = np.logspace(-5, 11, 33)
-    misses = np.zeros_like(penalties)
-    for fold in range(folds):
-        held = np.arange(len(y)) % folds == fold
-        misses += np.square(A[held] @ np.transpose(fits(~held, penalties)) - y[held, None]).sum(0)
-    best = fits(np.full(len(y), True), penalties[[misses.argmin()]])[0]
-    return torch.from_numpy(best) + samples.mean()
+    folds = [np.arange(len(y)) % 5 == k for k in range(5 if len(y) < 5000 else 1)]
+    misses = [np.square(A[out] @ np.transpose(fits(~out, WIDTHS)) - y[out, None]) for out in folds]
+    miss = np.vstack(misses).mean(0)
+    best = WIDTHS[miss <= miss.min() + 1e-9 * y.var()][-1:]
+    return torch.from_numpy(fits(np.full(len(y), True), best)[0]) + samples.mean(), best.item()
+
+
+class Curve:
+    """Checked samples about `step` apart, and their smoothed `values`. The clock starts at 0.
+
+    The knots of the `grid` are `spacing` apart: as far as the smoothness of the signal allows.
+    """
+
+    def __init__(self, t: Any, data: Any) -> None:
+        times, data = as_times(t, "t", 2), as_tensor(data, "data").detach().cpu().double()
+        if data.ndim not in (1, 2) or len(data) != len(times) or data.isinf().any():
+            raise ValueError(
+                f"data has the shape {tuple(data.shape)}, but must be (n,) or (n, d) for the "
+                f"n = {len(times)} times, and finite or NaN (missing)"
+            )
+        if not 0 < data.numel() <= MOST_VALUES:
+            raise ValueError(f"data may hold up to {MOST_VALUES:,} values, not {data.numel():,}")
+        self.t, self.data = torch.from_numpy(times - times[0]), data.reshape(len(times), -1)
+        self.ends, self.span, self.seen = times[[0, -1]], float(self.t[-1]), ~self.data.isnan()
+        if (counts := self.seen.sum(0)).min() < 10:
+            raise ValueError(f"every state needs at least 10 samples, not {counts.tolist()}")
+        states = [(self.t[seen], x[seen]) for x, seen in zip(self.data.T, self.seen.T, strict=True)]
+
+        size = min(round(self.span / float(self.t.diff().median())) + 1, 8 * len(times))
+        self.step = self.span / (size - 1)
+        while True:
+            self.spacing = self.span / (size - 1)
+            values, widths = zip(
+                *(smooth(s / self.spacing, x, size) for s, x in states), strict=True
+            )
+            if min(widths) < 3 or size <= 100:
+                break
+            size = max(round(1.5 * size / min(widths)), 100)
+        self.values = torch.stack(values, 1)
+        self.grid = torch.linspace(0, self.span, size, dtype=torch.float64)
+
+        lost = torch.zeros(size, dtype=torch.bool)
+        for s, _ in states:
+            gaps = s.diff(prepend=self.t[:1], append=self.t[-1:])
+            lost |= gaps[torch.searchsorted(s, self.grid)] > GAP * gaps.median()
+        self._lost = lost.cumsum(0)
+
+    def __call__(self, s: Tensor) -> Tensor:
+        """The curve at the times `s`, as ``(*s.shape, d)``."""
+        return interpolate(self.values, s / self.spacing)
+
+    def slope(self, s: Tensor) -> Tensor:
+        """Its derivative there."""
+        h = self.spacing / 100
+        return (self(s + h) - self(s - h)) / (2 * h)
+
+    def misfit(self) -> Tensor:
+        """The mean squared distance from the curve to the samples."""
+        return (self(self.t) - self.data)[self.seen].square().mean()
+
+    def covers(self, s: Tensor, reach: float) -> Tensor:
+        """Whether there are samples all along [s - reach, s]."""
+        first, last = (torch.searchsorted(self.grid[:-1], end) for end in (s - reach, s))
+        return (s >= reach) & (self._lost[first] == self._lost[last])
+
+    def pooled(self) -> Tensor:
+        """One sample at each knot: the curve, plus the mean of the residuals nearest to it."""
+        knot, zeros = (self.t / self.spacing).round().long(), torch.zeros_like(self.values)
+        total = zeros.index_add(0, knot, (self.data - self(self.t)).nan_to_num())
+        return self.values + total / zeros.index_add(0, knot, self.seen.double())

@@ -10,55 +10,7 @@ from torch import Tensor, nn
 from nddekit.models.series import Series
 from nddekit.progress import progress
 
-from .curve import interpolate, smooth
-
-GAP = 10  # median spacings without a sample, across which the curve is not trusted
-
-
-class Samples:
-    """Checked samples, and `curve`, their smoothed values every `spacing`. Time starts at 0."""
-
-    def __init__(self, t: Any, data: Any) -> None:
-        if not torch.is_tensor(t) and np.asarray(t).dtype.kind not in "iuf":
-            raise TypeError("t must be numbers; turn dates into, say, days since the first")
-        t, data = (
-            (
-                each.detach().cpu() if torch.is_tensor(each) else torch.tensor(np.array(each))
-            ).double()
-            for each in (t, data)
-        )
-        if t.ndim != 1 or data.ndim not in (1, 2) or len(t) != len(data):
-            raise ValueError(f"t must be (n,) and data (n,) or (n, d), not {t.shape}, {data.shape}")
-        if not (t.isfinite().all() and (t.diff() > 0).all()) or data.isinf().any():
-            raise ValueError("t must be finite and increasing, and data finite or NaN (missing)")
-        self.data = data if data.ndim == 2 else data[:, None]
-        seen = ~self.data.isnan().T
-        if seen.sum(1).min() < 10:
-            raise ValueError(f"every state needs at least 10 samples, not {seen.sum(1).tolist()}")
-        self.ends, self.t, self.span = t[[0, -1]].tolist(), t - t[0], float(t[-1] - t[0])
-        size = min(round(self.span / float(t.diff().median())) + 1, 8 * len(t))
-        self.spacing = self.span / (size - 1)
-        self.grid = torch.linspace(0, self.span, size, dtype=torch.float64)
-        columns, lost = [], torch.zeros(size, dtype=torch.bool)
-        for column, known in zip(self.data.T, seen, strict=True):
-            columns.append(smooth(self.t[known] / self.spacing, column[known], size))
-            edges = torch.cat([self.t[:1], self.t[known], self.t[-1:]])
-            gaps = edges.diff()
-            lost |= gaps[torch.searchsorted(edges[1:-1].clone(), self.grid)] > GAP * gaps.median()
-        self.curve, self._lost = torch.stack(columns, 1), lost.cumsum(0)
-
-    def __call__(self, s: Tensor) -> Tensor:
-        """The curve at the times `s`, as ``(*s.shape, d)``."""
-        return interpolate(self.curve, s / self.spacing)
-
-    def misfit(self) -> Tensor:
-        """The mean squared distance from the curve to the samples."""
-        return (self(self.t) - self.data)[~self.data.isnan()].square().mean()
-
-    def covers(self, s: Tensor, reach: float) -> Tensor:
-        """Whether there are samples all along [s - reach, s]."""
-        first, last = (torch.searchsorted(self.grid[:-1], end) for end in (s - reach, s))
-        return (s >= reach) & (self._lost[first] == self._lost[last])
+from .curve import Curve, stencil
 
 
 class Windows:
@@ -87,52 +39,53 @@ class Windows:
     def __init__(
         self, t: Any, data: Any, length: float, reach: float, stride: float | None = None
     ) -> None:
-        self.samples = samples = t if isinstance(t, Samples) else Samples(t, data)
         stride = length / 8 if stride is None else stride
         if not (length > 0 and stride > 0 and reach >= 0):
             raise ValueError(
                 f"length and stride must be positive and reach at least 0, "
                 f"not {length}, {stride} and {reach}"
             )
-        starts = samples.grid[:: max(1, round(stride / samples.spacing))].contiguous()
-        margin = 1e-6 * samples.spacing
-        first, last = (torch.searchsorted(samples.t, starts + s + margin) for s in (0, length))
-        seen = (~samples.data.isnan()).any(1).cumsum(0)
-        usable = samples.covers(starts, reach) & (starts + length <= samples.span + margin)
+        curve = Curve(t, data)
+        stride = curve.step * max(1, round(stride / curve.step))
+        starts, margin = torch.arange(0, curve.span, stride, dtype=torch.float64), 1e-6 * curve.step
+        first, last = (torch.searchsorted(curve.t, starts + s + margin) for s in (0, length))
+        seen = curve.seen.any(1).cumsum(0)
+        usable = curve.covers(starts, reach) & (starts + length <= curve.span + margin)
         usable &= seen[last - 1] > seen[first - 1]
         if not usable.any():
             raise ValueError(
                 f"no window of length {length:g} after a history of {reach:g} fits in these "
-                f"samples, which span {samples.span:g}; shorten one of them"
+                f"samples, which span {curve.span:g}; shorten one of them"
             )
+        self.curve, self.length, self.reach = curve, length, reach
         self.starts, self._first, self._last = starts[usable], first[usable], last[usable]
-        self.reach = reach
-        back, ahead = (max(3, math.ceil(s / samples.spacing - 1e-6)) for s in (reach, length))
-        clock = samples.spacing * torch.arange(-back, ahead + 1, dtype=torch.float64)
-        self.before, self.times = clock[: back + 1], clock[back:]
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def loss(self, layer: Any, index: Any = slice(None)) -> Tensor:
         """The mean squared error of the forecasts, over all windows or those in `index`."""
-        samples, starts, first = self.samples, self.starts[index], self._first[index]
-        delays = getattr(layer, "module", layer).delays  # also inside DistributedDataParallel
-        if (delays > self.reach * (1 + 1e-6)).any():
+        curve, starts, first = self.curve, self.starts[index], self._first[index]
+        module = getattr(layer, "module", layer)  # it may be inside DistributedDataParallel
+        if (module.delays > self.reach * (1 + 1e-6)).any():
             raise ValueError(
-                f"the delays {delays.tolist()} go beyond reach={self.reach:g}; raise reach, or "
-                "bound them with learn_delays=(low, high)"
+                f"the delays {module.delays.tolist()} go beyond reach={self.reach:g}; raise reach, "
+                "or bound them with learn_delays=(low, high)"
             )
-        x = layer(Series(self.before, samples(self.before[:, None] + starts), "cubic"), self.times)
+        # The solver stops on each knot of the history, and fixed steps see no finer than dt / 2.
+        spacing = max(curve.spacing, (getattr(module, "options", {}).get("dt") or 0) / 2)
+        before = _clock(-max(self.reach, curve.step), 0, spacing)
+        after = _clock(0, self.length, min(spacing, self.length / 32))
+        x = layer(Series(before, curve(before[:, None] + starts), "cubic"), after)
 
         # Each window has its own sample times: read them off its own column of the solution.
         count = self._last[index] - first
         window = torch.repeat_interleave(count)
         sample = torch.arange(len(window)) + (first - count.cumsum(0) + count)[window]
-        position = (samples.t[sample] - starts[window]) / samples.spacing
-        forecast = interpolate(x[..., : samples.data.shape[1]], position, window)
-        target = samples.data[sample].to(x)
-        return (forecast - target.nan_to_num())[~target.isnan()].square().mean()
+        rows, weights = stencil((curve.t[sample] - starts[window]) / after[1], len(after))
+        near = x[rows, window[:, None], : curve.data.shape[1]]
+        forecast = (near * weights.to(x)[..., None]).sum(1)
+        return (forecast - curve.data[sample].to(x))[curve.seen[sample]].square().mean()
 
     def train(
         self, layer: nn.Module, steps: int = 500, batch: int = 64, lr: float = 0.01, seed: int = 0
@@ -149,3 +102,9 @@ class Windows:
             schedule.step()
             losses.append(loss.item())
         return np.array(losses)
+
+
+def _clock(start: float, end: float, spacing: float) -> Tensor:
+    """Four or more even times, no further apart than `spacing`."""
+    pieces = max(3, math.ceil((end - start) / spacing - 1e-6))
+    return torch.linspace(start, end, pieces + 1, dtype=torch.float64)
