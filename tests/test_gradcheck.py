@@ -74,6 +74,18 @@ def test_a_rough_loss_is_unclear_and_not_wrong():
     assert report.rows[0].verdict.startswith("UNCLEAR") and not report
 
 
+def test_chaos_is_unclear_and_not_wrong():
+    model = nk.systems.mackey_glass(tau=30.0)
+    report = nk.check_gradient(lambda: nk.solve(model, 0.9, [0, 4000]).x[-1].sum(), model)
+    assert all(row.verdict.startswith("UNCLEAR") for row in report.rows)
+
+
+@pytest.mark.parametrize("loss", [lambda w: 0 * w + 3, lambda w: w.exp() - math.e * w])
+def test_a_slope_claimed_where_there_is_none_is_wrong(loss):
+    w = tensor(1.0)
+    assert "WRONG" in repr(nk.check_gradient(lambda: loss(w), {"w": w}, {"w": 1.0}))
+
+
 def test_a_delay_at_the_edge_of_its_domain_is_unclear():
     model = nk.systems.decay(tau=0.0)
     report = nk.check_gradient(lambda: nk.solve(model, 1.0, [0, 1]).x.sum(), model)

@@ -158,6 +158,9 @@ def _judge(
             descending, doubt = False, max(doubt, error / 4)
     if math.isfinite(slope) and not abs(slope - best) > rtol * abs(best) + 4 * doubt:
         return best, "UNCLEAR: the loss is too rough here; tighten the solver or use float64"
+    rounding = 1e6 * eps * abs(float(J)) / scale
+    if math.isfinite(slope) and doubt > 0.1 * max(abs(best), floor) + rounding:
+        return best, "UNCLEAR: the differences do not settle, as in chaos; shorten the span"
     if slope == 0:
         return best, "WRONG: no gradient arrives"
     if math.isclose(slope, -best, rel_tol=0.01):
