@@ -163,3 +163,18 @@ def test_a_delay_on_an_input(form, gradient):
         model = nk.DDE(lambda t, x: (t - d).clamp(min=0) if form == "clamp" else ramp(t - d))
     x = end(model, 0.0, 2, inputs=inputs, gradient=gradient)
     assert [x.item(), *slopes(x, d)] == approx([1.125, -1.5], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["equation", "dde"])
+def test_a_refined_sweep_stays_in_phase_with_a_long_oscillation(kind):
+    """The mean square hardly depends on the phase, so its gradient is a sum that cancels."""
+    t = torch.linspace(0, 2000 if kind == "equation" else 400, 20_001, dtype=torch.float64)
+
+    def loss(model, **options):
+        return nk.solve(model, [0.5], t, **options).x.square().mean()
+
+    up, down = (loss(nk.systems.logistic(tau=1.9 + h), rtol=1e-12) for h in (1e-6, -1e-6))
+    tau = leaf(1.9)
+    field = nk.DDE(lambda t, x, y: x * (1 - y), tau)
+    model = nk.systems.logistic(tau=tau) if kind == "equation" else field
+    assert slopes(loss(model), tau) == approx([(up - down).item() / 2e-6], rel=2e-5)

@@ -159,7 +159,9 @@ def sweep(w: Work, times: Any, cotangents: Bank) -> float:
 def refine(w: Work, error: float) -> bool:
     """After a sweep with this error, say whether to solve and sweep again, and plan the stops.
 
-    They split the steps that are to blame, or all steps if none stands out.
+    They split the steps that are to blame, or all steps if none stands out. The old nodes keep
+    their states, since the cotangents belong to that solution: if a long oscillation were free to
+    drift out of phase with them, the finer gradient would be the worse one.
     """
     steps, blamed = w.count - w.first, 0.0
     if error <= 1 or w.status != OK:
@@ -180,5 +182,8 @@ def refine(w: Work, error: float) -> bool:
         for part in range(w.rough[n], parts):  # breakpoints will be found again
             if w.stops < w.room:
                 w.stop[w.stops] = w.left[n] + w.width[n] * part / parts
+                w.pinned[w.stops] = part == 0
+                if part == 0:
+                    w.put(w.pin, w.stops, 1.0, w.coef[n], 0)
                 w.stops += 1
     return True

@@ -122,6 +122,8 @@ def accept(w: Work, n: int, end: float) -> None:
     if w.dt == 0:
         w.put(w.ahead, 1, 1.0 / w.width[n], w.k, w.stages)
     w.put(w.k, 0, 1.0, w.ahead, 0)
+    if w.rounds and w.next_stop < w.stops and w.pinned[w.next_stop] and end == w.stop[w.next_stop]:
+        w.put(w.k, 0, 1.0, w.pin, w.next_stop)
     if w.dt == 0 or w.implicit[n] or n == w.first:
         w.peak = max(w.peak, w.largest(w.k, 1))
     w.count, w.time, w.idle, w.rejected = n + 1, end, 0, 0.0

@@ -75,7 +75,7 @@ class TensorWork(Work):
         sizes = 1 + self.stages, 1 + lookups, 2, 1
         self.k, self.z, self.ahead, self.spare = (bank(rows, length) for rows in sizes)
         self.coef = Made(lambda _: bank(terms, length))
-        self.kick, self.trace, self.initial = {}, {}, [self.row(start)]
+        self.kick, self.trace, self.pin, self.initial = {}, {}, {}, [self.row(start)]
 
     def library(self, like: Tensor) -> tuple[Any, Any, Any]:
         """The array library for the engine's own arithmetic, and its makers of zeros and arrays."""

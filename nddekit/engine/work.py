@@ -113,6 +113,8 @@ class Work:
     kick: Bank
     stops: int  # further times to stop on: the user's, or those of a refined mesh
     stop: Floats
+    pinned: Ints  # whether a refined solve goes on from this stop with the state in `pin`
+    pin: Bank
 
     # One step
     initial: Bank

@@ -78,7 +78,7 @@ class Workspace(Struct):
         tableau, lowered, model = METHODS[method], equation.lowered, equation.compiled
         d, m, p = len(equation.states), len(lowered.lookups), len(equation.parameters)
         stages, nonzeros, width = len(tableau.c), max(len(model.entries), 1), lanes * d
-        words = 8 + 6 * width + taped * (13 * d + p + stages * (nonzeros + 2 * m))
+        words = 8 + 6 * width + taped * (1 + 14 * d + p + stages * (nonzeros + 2 * m))
         self.room = max(min(int(memory / (8 * words)), 100 * MAX_STEPS), 100)
         self.memory, self.given, pieces = memory, given, given + self.room + 3
         slots = FIRST_SLOT + stages * (self.room + 1 if taped else 1)
@@ -113,7 +113,8 @@ class Workspace(Struct):
         self.allocate((1 + m, width), "z")
         if taped:
             self.allocate((pieces, TERMS, 2 * d), "bar")
-            self.allocate((pieces, d), "trace")
+            self.allocate((pieces, d), "trace", "pin")
+            self.allocate(pieces, "pinned")
             self.allocate(pieces * (p + d), "slipped")
             self.allocate((1 + stages, 2 * d), "kbar")
             self.allocate((1 + m, 2 * d), "zbar")
