@@ -391,3 +391,13 @@ def test_the_pictures_show_the_results():
         plots.bifurcation(diagram, right).lines[0].get_ydata(), diagram.extrema
     )
     assert (middle.get_xlabel(), middle.get_ylabel()) == ("τ", "r")
+
+
+def test_a_slow_loop_is_not_hidden_by_a_fast_one_with_its_own_delay():
+    @nk.equation
+    def loops(t, fast, slow, quick=0.05, tau=1.0):
+        pull = -10 * fast(t) - 12 * fast(t - quick) + slow(t)
+        return pull, -0.002 * slow(t) - 0.01 * slow(t - 2 * tau - 3)
+
+    expected = (first_crossing(-0.002, -0.01) - 3) / 2
+    assert stability.critical_delay(loops(), "tau") == pytest.approx(expected, rel=1e-8)

@@ -11,11 +11,11 @@ from scipy.optimize import brentq
 from nddekit.checks import grid
 from nddekit.progress import progress
 
-from .spectrum import reach, rightmost
+from .spectrum import first_crossing, reach, rightmost
 from .steady import MAX_POINTS, Family
 
 MAX_ROOTS = 200
-PHASES = np.r_[0:0.3:10j, np.geomspace(0.31, 60, 180)]  # delays to try, times a root's frequency
+PHASES = np.r_[0:0.3:10j, np.geomspace(0.31, 80, 190)]  # delays to try, times a root's frequency
 MAX_STRIDE = 8  # of those, the most that are passed over at once
 
 
@@ -75,9 +75,9 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
         raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
     own = family.values[name]
     A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])})
-    A[:, 1:] *= 1.02  # so that a narrow peak of the gain is not overlooked
+    louder = np.concatenate([A[:2, :1], 1.02 * A[:2, 1:]], 1)  # or a narrow peak could be missed
     # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
-    crossing = reach(A[:2], lags[:2], np.zeros(2)).max()
+    crossing = reach(louder, lags[:2], np.zeros(2)).max()
     pace = crossing or abs(np.linalg.eigvals(A[:2])).max() or 1.0
     values = PHASES / pace / (abs(lags[2] - lags[1]).max() or 1)
     rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
@@ -107,6 +107,10 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
         # Near the axis a root moves by about 3% of the pace in a step, or less. Allow twice that.
         stride = min(-rate / (0.06 * pace), MAX_STRIDE) if mere_delay and rate < 0 else 0
         resume = i + size + int(stride)
+    # The pace may have been that of a fast loop with another delay, and the scan too short.
+    rates = lags[2] - lags[1]
+    if mere_delay and crossing and np.allclose(lags[0] + own * rates, lags[1]):
+        return first_crossing(A[0], lags[0], rates, crossing)
     return math.inf
 
 

@@ -10,6 +10,7 @@ Throughout, `A` is (B, K, d, d) and `lags` is (B, K), with a first lag of 0 for 
 import math
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import roots_legendre
 
 MAX_SIZE = 3000  # rows of the collocation matrix
@@ -98,6 +99,34 @@ def reach(A: np.ndarray, lags: np.ndarray, edge: np.ndarray, least: float = 0.0)
         loud[loud] = abs(np.linalg.eigvals(np.nan_to_num(gain[loud]))).max(axis=1) >= 1
         bound[i] = loud * np.minimum(RUNG * omega, top[i])
     return bound
+
+
+def first_crossing(A: np.ndarray, lags: np.ndarray, rates: np.ndarray, top: float) -> float:
+    """The least τ at which one equation with the lags `lags + rates τ` has a root iω, for ω < top.
+
+    Where the gain around the growing delay has an eigenvalue of size 1, τ must undo its phase.
+    That needs the lags that grow to share one rate. Otherwise, or with no such ω, it is infinite.
+    """
+    grows = rates != 0
+    if not 0 < rates.max() <= (1 + 1e-9) * rates[grows].min():
+        return math.inf
+
+    def gains(omega: float) -> np.ndarray:
+        terms = A * np.exp(-1j * omega * lags)[:, None, None]
+        present = 1j * omega * np.eye(A.shape[-1]) - terms[~grows].sum(axis=0)
+        values = np.linalg.eigvals(np.linalg.solve(present, terms[grows].sum(axis=0)))
+        return values[np.argsort(-abs(values))]
+
+    def excess(omega: float, k: int) -> float:
+        return abs(gains(omega)[k]) - 1 - 1e-12  # a conserved quantity has the gain 1 at ω = 0
+
+    ladder, delays = np.geomspace(1e-7 * top, top, 300), [math.inf]
+    loud = np.array([abs(gains(omega)) - 1 > 1e-12 for omega in ladder])
+    for i, k in np.argwhere(np.diff(loud, axis=0)):
+        omega = brentq(excess, ladder[i], ladder[i + 1], (k,), xtol=1e-14 * ladder[i])
+        if (phase := np.angle(gains(omega)[k]) % (2 * math.pi)) > 1e-4:
+            delays.append(phase / (omega * rates.max()))
+    return float(min(delays))
 
 
 def _remembered(A: np.ndarray) -> np.ndarray:
