@@ -20,7 +20,8 @@ def as_array(value: Any, name: str = "The value") -> np.ndarray:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must hold numbers, with NaN where missing: {error}") from None
     if array.dtype.kind not in "fiub":
-        raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.")
+        fix = " Turn dates into, say, days since the first." * (array.dtype.kind in "mM")
+        raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.{fix}")
     array = array.astype(np.float64, order="C")
     if np.ma.isMaskedArray(value):
         array[np.ma.getmaskarray(value)] = np.nan

@@ -81,6 +81,15 @@ def test_learn_says_that_a_sine_has_no_one_delay():
     assert "do not single out" in repr(learn(EVEN, data, bounds=(0.8, 2.4), hidden=[4]))
 
 
+def test_learn_reports_the_error_on_the_samples_as_given():
+    result = learn(EVEN, np.random.default_rng(0).normal(size=len(EVEN)), (1, 3), hidden=[4])
+    assert result.rms == pytest.approx(1, abs=0.1) and "forecasts are poor" in repr(result)
+
+
+def test_learn_doubts_a_handful_of_samples():
+    assert "any delay" in repr(learn(EVEN[:120:8], np.sin(EVEN[:120:8]), (1, 3), hidden=[4]))
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

@@ -120,8 +120,13 @@ class Curve:
         first, last = (torch.searchsorted(self.grid[:-1], end) for end in (s - reach, s))
         return (s >= reach) & (self._lost[first] == self._lost[last])
 
-    def pooled(self) -> Tensor:
-        """One sample at each knot: the curve, plus the mean of the residuals nearest to it."""
+    def pooled(self) -> tuple[Tensor, Tensor]:
+        """One sample at each knot: the curve, plus the mean of the residuals nearest to it.
+
+        Also each state's variance about those means, which pooling takes out of any error.
+        """
         knot, zeros = (self.t / self.spacing).round().long(), torch.zeros_like(self.values)
-        total = zeros.index_add(0, knot, (self.data - self(self.t)).nan_to_num())
-        return self.values + total / zeros.index_add(0, knot, self.seen.double())
+        residuals = self.data - self(self.t)
+        total = zeros.index_add(0, knot, residuals.nan_to_num())
+        means = total / zeros.index_add(0, knot, self.seen.double())
+        return self.values + means, (residuals - means[knot]).square().nanmean(0)

@@ -23,6 +23,7 @@ from .scan import APART, Scan, distance
 from .windows import Windows
 
 MOST_DELAYS, MOST_STATES = 4, 200
+FEW = 40  # values, below which a fit proves nothing
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,13 +97,14 @@ def learn(
     # From here on x has unit size, and the unit of time is the size of x over the size of x'.
     s = given.grid[given.covers(given.grid, given.spacing)]
     unit = float((given(s).var(0) / given.slope(s).square().mean(0)).min().sqrt())
-    search = _Search(given.grid / unit, (given.pooled() - centre) / scale, box / unit)
+    pooled, scatter = given.pooled()
+    search = _Search(given.grid / unit, (pooled - centre) / scale, box / unit)
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         layer, tried = search.choose(hidden)
         layer = search.refine(layer)
-    rms, values = search.error(layer), centre + scale * search.windows.curve.values
-    notes = search.doubts(layer.delays.detach(), rms, unit)
+    rms, notes = search.review(layer, float((scatter / scale**2).mean()), unit)
+    values = centre + scale * search.windows.curve.values
     history = Series(np.linspace(given.ends[0], given.ends[1], len(values)), values, kind="cubic")
     model = _in_units(layer, centre, scale, unit)
     return Learned(model, history, rms, (tried[:, 2:] * unit, tried[:, 1]), notes)
@@ -189,9 +191,12 @@ class _Search:
             misfit()
         return layer
 
-    def doubts(self, delays: Tensor, rms: float, unit: float) -> list[str]:
-        notes, noise = [], float(self.windows.curve.misfit().sqrt())
-        if rms > min(0.7, 1.5 * noise + 0.02):
+    def review(self, layer: NeuralDDE, scatter: float, unit: float) -> tuple[float, list[str]]:
+        """The forecasts' error on the samples as they were given, and reasons for doubt."""
+        curve, delays, rms = self.windows.curve, layer.delays.detach(), self.error(layer)
+        notes, misfit = [], float(curve.misfit())
+        whole, noise = math.sqrt(rms**2 + scatter), math.sqrt(misfit + scatter)
+        if whole > 0.7 or rms > 1.5 * math.sqrt(misfit) + 0.02:
             notes.append(
                 f"The forecasts are poor for noise of about {noise:.2g}. A delay may lie outside "
                 "the bounds, a delay or a state may be missing, or the dynamics may be random."
@@ -202,7 +207,9 @@ class _Search:
             notes.append(f"The data do not single out the delays: {named} would do as well.")
         if ((delays[:, None] - self.box).abs() < 0.01 * self.box.diff()).any():
             notes.append("A delay lies on its bound: widen the bounds.")
-        return notes
+        if (count := int(curve.seen[curve.t > delays.max()].sum())) < FEW:
+            notes.append(f"A network can fit the {count} values after the delay with any delay.")
+        return whole, notes
 
 
 def _slope_error(layer: NeuralDDE, curve: Curve, s: Tensor) -> Tensor:
