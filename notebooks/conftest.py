@@ -1,4 +1,4 @@
-"""Make the nbval run confirm the folded solutions too, in the kernel that is already running."""
+"""Make the nbval run try the folded solutions and the sliders too, in the same kernel."""
 
 import ast
 import itertools
@@ -20,6 +20,26 @@ _verdict = eval({call!r}, _names)
 assert _verdict.status == "right", f"the folded solution fails its check: {{_verdict}}"
 """
 
+# A later cell may have rebound a name that a slider's update reads.
+REDRAW = """
+from nddekit.widgets import LiveFigure
+_shown = [live for live in LiveFigure._running if isinstance(live, LiveFigure)]
+assert _shown
+for _live in _shown:
+    _live.frame()
+"""
+
+
+def extra_test(item, name, source):
+    """A test that runs `source` after the cell `item`, and passes unless it raises."""
+    return IPyNbCell.from_parent(
+        item.parent,
+        name=f"{item.name} {name}",
+        cell_num=item.cell_num,
+        cell=nbformat.v4.new_code_cell(source),
+        options={"check": False, "skip": False, "check_exception": False},
+    )
+
 
 def solution_test(item):
     """A test that runs a check cell again, after the code folded in the cell below it."""
@@ -27,13 +47,8 @@ def solution_test(item):
     folded = next(below for cell, below in itertools.pairwise(cells) if cell is item.cell)
     solution = re.findall(r"```python\n(.*?)```", folded.source, re.DOTALL)
     *helpers, call = map(ast.unparse, ast.parse(item.cell.source).body)
-    source = TRIAL.format(setup="\n".join(solution + helpers), call=call)
-    return IPyNbCell.from_parent(
-        item.parent,
-        name=f"{item.name} solution",
-        cell_num=item.cell_num,
-        cell=nbformat.v4.new_code_cell(source),
-        options={"check": False, "skip": False, "check_exception": False},
+    return extra_test(
+        item, "solution", TRIAL.format(setup="\n".join(solution + helpers), call=call)
     )
 
 
@@ -48,6 +63,9 @@ def pytest_collection_modifyitems(items):
             item.cell.source += "\nNone"
         if item.cell.source.startswith("# Check"):
             tests.append(solution_test(item))
+        code = [cell for cell in item.parent.nb.cells if cell.cell_type == "code"]
+        if item.cell is code[-1] and any("LiveFigure(" in cell.source for cell in code):
+            tests.append(extra_test(item, "sliders", REDRAW))
     case_studies = [test for test in tests if test.path.name == "10_case_studies.ipynb"]
     if case_studies and nk.datasets.missing():
         for test in case_studies:
