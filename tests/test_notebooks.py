@@ -53,7 +53,9 @@ def test_each_exercise_has_a_folded_check_and_a_folded_solution(path):
     solutions = [i for i, cell in enumerate(book) if "<summary>Solution" in cell.source]
     assert solutions == [i + 1 for i in checks]
     assert 2 <= len(checks) <= 4 or path.name.startswith("00")
-    for i in checks:
+    for number, i in enumerate(checks, 1):
+        task = next(cell for cell in reversed(book[:i]) if cell.cell_type == "markdown")
+        assert f"### Exercise {number}: " in task.source
         assert book[i].metadata.jupyter.source_hidden
         assert book[i].outputs[-1].data["text/plain"].startswith("Not tried yet")
         assert "```python" in book[i + 1].source
