@@ -65,7 +65,7 @@ def test_learn_finds_the_delay_in_noise_whatever_the_units():
     x = nk.solve(nk.systems.mackey_glass(tau=17), 0.9, t).x[100:, 0].detach().numpy()
     t, x = 1e6 + 60 * t[100:], 300 + 1e-3 * x
     noisy = x + 0.05 * x.std() * np.random.default_rng(0).normal(size=len(x))
-    state = torch.get_rng_state()
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
     result = learn(t[:550], noisy[:550], bounds=(5 * 60, 30 * 60), hidden=[12])
     assert result.delays == pytest.approx([17 * 60], rel=0.01)
     assert result.notes == []
@@ -73,7 +73,7 @@ def test_learn_finds_the_delay_in_noise_whatever_the_units():
     assert (result.history(t[:550])[:, 0].numpy() - x[:550]).std() < 0.03 * x.std()
     jumbled = result.forecast(t[[560, 549, 560]])
     np.testing.assert_allclose(jumbled, result.forecast(t[549:])[[11, 0, 11]], rtol=1e-12)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(torch.get_rng_state(), state) and torch.get_num_threads() == threads
 
 
 def test_learn_says_that_a_sine_has_no_one_delay():

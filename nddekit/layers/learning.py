@@ -1,8 +1,8 @@
 """Learn a network and its delays from one series, with no equation and no starting guess."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -57,6 +57,18 @@ class Learned:
         return "\n".join([summary, *self.notes])
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On tensors this small, threads gain nothing, and cost twentyfold if another core is busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def learn(
     t: Any, data: Any, bounds: Any, *, hidden: Sequence[int] = (16, 16), seed: int = 0
 ) -> Learned:
