@@ -19,6 +19,8 @@ from pathlib import Path
 
 from playwright.sync_api import Page, expect, sync_playwright
 
+ROOT = Path(__file__).parent.parent
+RESULTS = Path("benchmarks/results")  # lesson 13 reads these by a relative path
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},  # every cell is in the page
@@ -69,12 +71,15 @@ def server(home: Path) -> Iterator[dict]:
 def open_notebook(notebook: Path, width: int = 1200, height: int = 1600) -> Iterator[Page]:
     """Yield a page that shows a copy of the notebook, with its kernel ready."""
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(notebook, folder)
+        copy = Path(folder, "notebooks", notebook.name)
+        copy.parent.mkdir()
+        shutil.copy(notebook, copy)
+        shutil.copytree(ROOT / RESULTS, folder / RESULTS)
         with server(Path(folder)) as lab, sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM)
             page = browser.new_page(viewport={"width": width, "height": height})
             page.set_default_timeout(120_000)
-            page.goto(f"{lab['url']}lab/tree/{notebook.name}?token={lab['token']}")
+            page.goto(f"{lab['url']}lab/tree/notebooks/{copy.name}?token={lab['token']}")
             kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
             page.wait_for_function(f"{kernel}?.status == 'idle'")
             page.evaluate("jupyterapp.shell.collapseLeft()")
