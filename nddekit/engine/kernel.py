@@ -17,7 +17,7 @@ from .adjoint import refine, sweep
 from .forward import integrate
 from .layout import work_at
 from .past import lay_out, sample
-from .work import FULL, INTERRUPTED, JIT, OK, UNRESOLVED, shared
+from .work import FULL, INTERRUPTED, OK, UNRESOLVED, cached, shared
 
 SOLVE, DIFFERENTIATE, RESAMPLE = range(3)
 STATUS, CULPRIT, TIME, PEAK, STEPS, EVALUATIONS, LAG, COLUMNS = range(8)  # of a report
@@ -140,4 +140,4 @@ def kernel() -> Any:
     out = [types.Array(types.float64, ndim, "C") for ndim in (3, 2, 4)]
     signature = types.int64(*[types.int64] * 5, *given, out[0], out[1], types.UniTuple(out[2], 4))
     with _lock, event.install_listener("numba:compile", _Announcer()):
-        return numba.njit(signature, cache=True, nogil=True, **JIT)(_run)
+        return cached(_run, signature, nogil=True)

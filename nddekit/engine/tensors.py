@@ -14,7 +14,7 @@ from . import compiled
 from .past import lay_out
 from .settings import Settings
 from .tableaus import METHODS, TERMS
-from .work import JIT, STRICT, Bank, Floats, Ints, Work
+from .work import STRICT, Bank, Floats, Ints, Work, cached
 
 # Up to this many numbers in a state, a CPU's time goes on calls and not on arithmetic. Banks are
 # then NumPy arrays, and the two busiest primitives are the compiled engine's own.
@@ -32,8 +32,8 @@ def _on_arrays() -> dict[str, Callable[..., None]]:
         for real in (numba.float32, numba.float64)
         for weights in (real[::1], numba.types.UniTuple(numba.float64, TERMS))
     ]
-    jit = numba.njit(signatures, cache=True, **JIT)
-    return {f.__name__: functools.partial(jit(f), None) for f in (compiled.mix, compiled.unmix)}
+    functions = compiled.mix, compiled.unmix
+    return {f.__name__: functools.partial(cached(f, signatures), None) for f in functions}
 
 
 def _padded(terms: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ Rows can have further *lanes*: tangents in the forward loop, the error estimate 
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
+import numba
 from numba.extending import register_jitable
 
 Floats = Annotated[Any, float, 1]
@@ -40,6 +41,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 def shared(function: F) -> F:
     """Mark plain Python that Numba compiles too."""
     return register_jitable(**JIT)(function)
+
+
+def cached(function: F, signatures: Any, **options: Any) -> Any:
+    """Compile a function now, or load it from Numba's cache on disk."""
+    try:
+        return numba.njit(signatures, cache=True, **JIT, **options)(function)
+    except RuntimeError as error:
+        error.add_note("If no folder is writable, set NUMBA_CACHE_DIR to one before Python starts.")
+        raise
 
 
 def inlined(function: F) -> F:
