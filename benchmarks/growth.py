@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import sympy
@@ -106,6 +107,7 @@ def windows(job: Job) -> None:
 
 def picture(ax: Any) -> None:
     ax.figure.savefig(io.BytesIO(), format="png")
+    plt.close(ax.figure)
 
 
 FOLDER = tempfile.TemporaryDirectory()

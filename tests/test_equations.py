@@ -240,3 +240,7 @@ def test_ready_made_equations_rest_at_their_equilibria(name, rest):
     start = np.array(rest) + 0.1
     twin = nk.solve(nk.DDE(model.field, model.delays), start, [0, 3]).x
     assert torch.allclose(nk.solve(model, start, [0, 3]).x, twin, rtol=1e-6)
+
+
+def test_a_constant_leads_a_difference_in_latex():
+    assert r"\left(1 - a x" in nk.systems.logistic()._repr_latex_()

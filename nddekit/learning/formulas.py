@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-from sympy.printing.latex import LatexPrinter
 from sympy.printing.precedence import PRECEDENCE
 
-from nddekit.models.equation import Equation, EquationModel
+from nddekit.models.equation import Equation, EquationModel, Printer
 
 from .theorem import require_smooth
 
 
-class _Printer(LatexPrinter):
+class _Printer(Printer):
     """Writes derivatives and integrals as the lessons do."""
 
     def _print_Derivative(self, derivative: sympy.Derivative) -> str:

@@ -7,6 +7,7 @@ from typing import Any, overload
 import sympy
 import torch
 from sympy.core.function import AppliedUndef
+from sympy.printing.latex import LatexPrinter
 from torch import Tensor, nn
 
 from nddekit.arrays import as_tensor, attach
@@ -71,7 +72,7 @@ class Equation:
         names = {s: _latex_name(name) for name, s in self.symbols.items()}
         rows = [
             rf"\frac{{d{_latex_name(x)}}}{{d{sympy.latex(self.t)}}} &= "
-            + sympy.latex(f, symbol_names=names)
+            + Printer({"symbol_names": names}).doprint(f)
             for x, f in zip(self.states, self.rhs, strict=True)
         ]
         listed = [f"{_latex_name(name)} = {value}" for name, value in (values or {}).items()]
@@ -123,6 +124,15 @@ class Equation:
         places = {call: self.lowered.place_of(call) for call in self.calls}
         plain = {call: rows[row][column] for call, (row, column) in places.items() if row in rows}
         return [part.xreplace(plain) for part in self.rhs], rows[0], delayed
+
+
+class Printer(LatexPrinter):
+    """Writes 1 - a x as people do, where SymPy has -a x + 1."""
+
+    def _as_ordered_terms(self, expr: sympy.Expr, order: Any = None) -> list[sympy.Expr]:
+        *terms, last = super()._as_ordered_terms(expr, order)
+        leads = last.is_Number and last > 0 and terms[0].could_extract_minus_sign()
+        return [last, *terms] if leads else [*terms, last]
 
 
 def _latex_name(name: str) -> str:
