@@ -23,7 +23,7 @@ import torch
 import nddekit as nk
 from nddekit import layers, plots, stability
 
-from .timing import duration, once, table
+from .timing import duration, once, ratio, table
 
 SMALL = {"span": 20, "points": 1000, "batch": 100, "states": 10, "delays": 2, "history": 100}
 LEAST = {"span": 20, "points": 200, "batch": 1, "states": 1, "delays": 1, "history": 0}
@@ -198,7 +198,7 @@ def rows(word: str) -> Iterator[list[str]]:
                     continue
                 jobs = (Job(kind, LEAST | {dimension: k * size}) for k in (1, 10))
                 (small, _), (large, memory) = (cost(call, job) for job in jobs)
-                cells.append(f"{duration(large)} ({large / small:.2g}×)")
+                cells.append(f"{duration(large)} ({ratio(large / small, 2)})")
                 most = max(most, memory)
             yield [label, *cells, f"{most:.0f}"]
 

@@ -13,7 +13,7 @@ import torch
 import nddekit as nk
 
 from .peers import Jitcdde, torchdde_rk4
-from .timing import duration, once, race, table
+from .timing import duration, once, race, ratio, table
 
 VALUES = {"r": 1.2, "a": 0.9, "tau": 1.23}
 TIMES = torch.linspace(0, 10, 101, dtype=torch.float64)
@@ -21,7 +21,7 @@ Row = tuple[str, str, str, str, str, str]
 
 
 def row(work: str, rival: str, target: float, ours: float, theirs: float) -> Row:
-    return work, rival, duration(ours), duration(theirs), f"{target}×", f"{theirs / ours:.3g}×"
+    return work, rival, duration(ours), duration(theirs), f"{target}×", ratio(theirs / ours)
 
 
 def logistic_rhs(y: Any, t: Any, r: Any, a: Any, tau: Any) -> Any:

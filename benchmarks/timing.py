@@ -29,7 +29,12 @@ def race(*rivals: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> 
 
 def duration(seconds: float) -> str:
     """Three digits and a unit."""
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def ratio(value: float, digits: int = 3) -> str:
+    """So many digits, with no exponent."""
+    return f"{float(f'{value:.{digits}g}'):,g}×"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
