@@ -26,10 +26,14 @@ def stencil(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return first.long()[..., None] + torch.arange(4), a + u * (b + u * (c + u * d))
 
 
-def interpolate(values: Tensor, position: Tensor) -> Tensor:
-    """Values ``(size, d)`` at fractional positions, as ``(*position.shape, d)``."""
+def interpolate(values: Tensor, position: Tensor, column: Tensor | None = None) -> Tensor:
+    """Values ``(size, d)`` at fractional positions, as ``(*position.shape, d)``.
+
+    With `column`, the values are ``(size, columns, d)``, and each position reads its own column.
+    """
     index, weight = stencil(position, len(values))
-    return (values[index] * weight.to(values)[..., None]).sum(-2)
+    near = values[index] if column is None else values[index, column[..., None]]
+    return (near * weight.to(values)[..., None]).sum(-2)
 
 
 def smooth(position: Tensor, samples: Tensor, size: int) -> tuple[Tensor, float]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nddekit.models.series import Series
 from nddekit.progress import progress
 
-from .curve import Curve, stencil
+from .curve import Curve, interpolate
 
 
 class Windows:
@@ -82,9 +82,8 @@ class Windows:
         count = self._last[index] - first
         window = torch.repeat_interleave(count)
         sample = torch.arange(len(window)) + (first - count.cumsum(0) + count)[window]
-        rows, weights = stencil((curve.t[sample] - starts[window]) / after[1], len(after))
-        near = x[rows, window[:, None], : curve.data.shape[1]]
-        forecast = (near * weights.to(x)[..., None]).sum(1)
+        position = (curve.t[sample] - starts[window]) / after[1]
+        forecast = interpolate(x[..., : curve.data.shape[1]], position, window)
         return (forecast - curve.data[sample].to(x))[curve.seen[sample]].square().mean()
 
     def train(
