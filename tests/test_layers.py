@@ -163,3 +163,8 @@ def test_two_processes_get_the_gradient_of_one(tmp_path, monkeypatch):
 def test_mistakes_are_named(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def test_a_list_of_tensors_gives_the_layer_only_their_values():
+    tau = torch.tensor(0.5, requires_grad=True)
+    assert not NeuralDDE(MLP(1), [tau]).delays.requires_grad

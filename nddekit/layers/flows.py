@@ -60,7 +60,7 @@ class NeuralDDE(nn.Module):
         super().__init__()
         if torch.is_tensor(delays) and delays.requires_grad:
             raise ValueError("the layer keeps its own delays; give numbers, and learn_delays=True")
-        start = as_tensor(delays, "delays").double().reshape(-1).clone()
+        start = as_tensor(delays, "delays").detach().double().reshape(-1).clone()
         if not (start.isfinite() & (start > 0)).all():
             raise ValueError(f"delays must be positive and finite, not {start.tolist()}")
         if not T > 0 or augment < 0:
@@ -142,7 +142,7 @@ class NeuralODE(NeuralDDE):
 
 def delay_bounds(bounds: Any) -> Tensor:
     """One pair (low, high) or several, as a ``(k, 2)`` tensor."""
-    box = torch.atleast_2d(as_tensor(bounds, "bounds").double()).clone()
+    box = torch.atleast_2d(as_tensor(bounds, "bounds").detach().double()).clone()
     if box.shape[1:] != (2,) or not all(0 <= low < high < torch.inf for low, high in box):
         raise ValueError(
             f"the bounds of a delay are (low, high) with 0 ≤ low < high, not {box.tolist()}; "
