@@ -1,9 +1,10 @@
 """The loss over a grid of one or two parameters."""
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,13 +48,14 @@ class Landscape:
         return f"Landscape({' × '.join(f'{len(v)} of {k}' for k, v in self.axes.items())})"
 
 
-def _batched(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
+def _batched(
+    objective: Objective, points: dict[tuple, np.ndarray], count: int, state: torch.Size
+) -> np.ndarray:
     """One compiled call for all the points, on an axis in front of any batch that there is."""
     model, history = objective.model, objective.history
     options: dict[str, Any] = objective.options | {"on_failure": "nan"}
     stacks: dict[str, torch.Tensor] = {}
     with torch.no_grad():
-        state = solve(model, history, objective.t, **options).x.shape[1:]
         for (name, index), column in points.items():
             tensor = objective.tensors[name]
             stack = stacks.setdefault(name, tensor.double()[..., None].repeat_interleave(count, -1))
@@ -85,7 +87,13 @@ def scan(objective: Objective, land: Landscape, pause: float) -> Iterator[int]:
     places = parameters.select(parameters.entries(objective.tensors), land.axes).values()
     in_module = any(name.startswith("history.") for name, _ in places)
     compiled = isinstance(objective.model, EquationModel) and not in_module
-    losses, largest = _batched if compiled else _one_by_one, 2**20 // objective.data.numel() + 1
+    losses: Callable[..., np.ndarray] = _one_by_one
+    if compiled:
+        with torch.no_grad():
+            options: dict[str, Any] = objective.options | {"on_failure": "nan"}
+            x = solve(objective.model, objective.history, objective.t, **options).x
+        losses = functools.partial(_batched, state=x.shape[1:])
+    largest = 2**20 // objective.data.numel() + 1
     done, count = 0, 16 if compiled else 1
     while done < land.loss.size:
         start, count = time.perf_counter(), min(count, land.loss.size - done)
