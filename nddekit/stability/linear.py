@@ -79,7 +79,8 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
     # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
     crossing = reach(louder, lags[:2], np.zeros(2)).max()
     pace = crossing or abs(np.linalg.eigvals(A[:2])).max() or 1.0
-    values = PHASES / pace / (abs(lags[2] - lags[1]).max() or 1)
+    rates = lags[2] - lags[1]  # at which the lags grow with the parameter
+    values = PHASES / pace / (abs(rates).max() or 1)
     rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
     mere_delay = name not in family.coefficients
     if mere_delay and not crossing:  # then every delay is as stable as none
@@ -108,7 +109,6 @@ def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> 
         stride = min(-rate / (0.06 * pace), MAX_STRIDE) if mere_delay and rate < 0 else 0
         resume = i + size + int(stride)
     # The pace may have been that of a fast loop with another delay, and the scan too short.
-    rates = lags[2] - lags[1]
     if mere_delay and crossing and np.allclose(lags[0] + own * rates, lags[1]):
         return first_crossing(A[0], lags[0], rates, crossing)
     return math.inf
