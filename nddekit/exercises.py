@@ -33,6 +33,24 @@ _LOOKS = {
 }
 
 
+FAILED_CLAIM = "Note: the text expects that"
+
+
+def claim(holds: object, statement: str) -> None:
+    """Check something that a lesson's text says, without stopping a reader who changed a value.
+
+    Nothing happens while the claim holds. Otherwise it prints a note, and the notebook tests fail.
+
+    Examples
+    --------
+    >>> claim(abs(1.001 - 1) < 0.01, "the fit finds the true delay")
+    >>> claim(abs(1.5 - 1) < 0.01, "the fit finds the true delay")
+    Note: the text expects that the fit finds the true delay. With these values that is not so.
+    """
+    if not holds:
+        print(f"{FAILED_CLAIM} {statement}. With these values that is not so.")
+
+
 @dataclass(frozen=True, repr=False)
 class Verdict:
     """What `check` found: `status` is "unattempted", "mistake", "wrong" or "right"."""

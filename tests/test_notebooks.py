@@ -6,6 +6,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from nddekit.exercises import FAILED_CLAIM
+
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -25,6 +27,11 @@ def test_stores_no_error_warning_or_local_path(path):
             assert output.output_type != "error" and output.get("name") != "stderr", cell.source
             text = output.get("text") or output.get("data", {}).get("text/plain", "")
             assert not re.search(r"(?<![\w/.:])/\w+/\w+/", text), cell.source
+
+
+def test_every_claim_held(path):
+    for cell in cells(path, "code"):
+        assert not any(FAILED_CLAIM in out.get("text", "") for out in cell.outputs), cell.source
 
 
 def test_reads_well_on_github(path):
