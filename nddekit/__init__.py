@@ -12,20 +12,20 @@ from .solver.solution import Solution
 
 # Imported on first use, so that a solve pays for neither SciPy, pandas nor the plotting libraries.
 _LAZY = {
-    "adjoint": "learning.theorem",
-    "adjoint_equation": "learning.formulas",
-    "check_gradient": "learning.gradcheck",
+    "adjoint": "training.theorem",
+    "adjoint_equation": "training.formulas",
+    "check_gradient": "training.gradcheck",
     "dashboard": "widgets",
     "datasets": "datasets",
     "explore": "widgets",
     "fit": "fitting",
-    "landscape": "learning.landscapes",
+    "landscape": "training.landscapes",
     "layers": "layers",
     "plots": "plots",
     "read": "reader",
     "stability": "stability",
     "systems": "systems",
-    "train": "learning.training",
+    "train": "training.descent",
 }
 __all__ = ["DDE", "Series", "Solution", "SolveError", "equation", "solve"]
 __all__ += _LAZY

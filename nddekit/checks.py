@@ -60,3 +60,33 @@ def grid(over: Mapping[str, Any], most: int, limit: int) -> dict[str, np.ndarray
     if math.prod(map(len, axes.values())) > limit:
         raise ValueError(f"{given}, and the limit is {limit:,} points. Thin the grid.")
     return axes
+
+
+def samples(t: object, data: object, most_axes: int | None = 2) -> tuple[np.ndarray, np.ndarray]:
+    """Times (n,) and their measurements (n,) or (n, ...), as float64 copies. NaN is a gap.
+
+    The rows stay in the order given. A caller that needs increasing times also calls `as_times`.
+
+    >>> samples([0, 1, 2], [5.0, None, 7.0])
+    (array([0., 1., 2.]), array([ 5., nan,  7.]))
+    """
+    times = as_array(t, "t")
+    values = as_array(data, "data")
+    too_deep = most_axes is not None and values.ndim > most_axes
+    if times.ndim != 1 or values.shape[:1] != times.shape or too_deep:
+        raise ValueError(
+            f"t has shape {times.shape} and data has shape {values.shape}, but data needs one row "
+            "for each time: give t as (n,), and data of the same length as (n,) or (n, columns)"
+        )
+    within_a_row = tuple(range(1, values.ndim))
+    infinite = np.isinf(values).any(axis=within_a_row)
+    if infinite.any():
+        raise ValueError(f"data is infinite in row {infinite.argmax()}; write NaN there")
+    measured = ~np.isnan(values).all(axis=within_a_row)
+    if not measured.any():
+        raise ValueError("all of the data are missing (empty or NaN): nothing to fit")
+    timeless = measured & ~np.isfinite(times)
+    if timeless.any():
+        row = timeless.argmax()
+        raise ValueError(f"row {row} has data, but its time is {times[row]}; drop the row")
+    return times, values

@@ -12,7 +12,7 @@ LAYERS = [
     "engine",
     "errors models",
     "solver systems",
-    "exercises fitting layers learning reader stability",
+    "exercises fitting layers reader stability training",
     "datasets plots",
     "widgets",
 ]

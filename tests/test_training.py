@@ -158,9 +158,9 @@ def test_divergence_warns_and_keeps_the_last_good_values():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"data": np.ones(20)}, "one row of data for each time"),
+        ({"data": np.ones(20)}, "one row for each time"),
         ({"data": np.ones((21, 2)), "history": 1.0}, r"data \(21, 2\)"),
-        ({"data": np.full(21, np.inf)}, "no infinity"),
+        ({"data": np.full(21, np.inf)}, "infinite in row 0"),
         ({"data": np.r_[np.nan, np.ones(20)]}, "give the history"),
         ({"loss": "mse"}, "'mse'"),
         ({"fixed": ["tua"]}, "'tua'.*a, tau"),

@@ -8,7 +8,8 @@ from scipy import sparse
 from scipy.linalg import solveh_banded
 from torch import Tensor
 
-from nddekit.arrays import as_tensor, as_times
+from nddekit import checks
+from nddekit.arrays import as_times
 
 MOST_VALUES = 30_000_000
 GAP = 10  # median spacings without a sample, across which the curve is not trusted
@@ -73,12 +74,8 @@ class Curve:
     """
 
     def __init__(self, t: Any, data: Any) -> None:
-        times, data = as_times(t, "t", 2), as_tensor(data, "data").detach().cpu().double()
-        if data.ndim not in (1, 2) or len(data) != len(times) or data.isinf().any():
-            raise ValueError(
-                f"data has the shape {tuple(data.shape)}, but must be (n,) or (n, d) for the "
-                f"n = {len(times)} times, and finite or NaN (missing)"
-            )
+        times = as_times(t, "t", 2)
+        data = torch.from_numpy(checks.samples(times, data)[1])
         if not 0 < data.numel() <= MOST_VALUES:
             raise ValueError(f"data may hold up to {MOST_VALUES:,} values, not {data.numel():,}")
         self.t, self.data = torch.from_numpy(times - times[0]), data.reshape(len(times), -1)

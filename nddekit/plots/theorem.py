@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from .style import COLOURS, array, role, subplots
 
 if TYPE_CHECKING:
-    from nddekit.learning.theorem import Adjoint
+    from nddekit.training.theorem import Adjoint
 
 
 def adjoint(

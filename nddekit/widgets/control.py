@@ -13,10 +13,10 @@ from matplotlib.artist import Artist
 
 from nddekit import plots
 from nddekit.errors import SolveError
-from nddekit.learning import parameters
-from nddekit.learning.objective import Loss, Objective
-from nddekit.learning.training import Record, Training
 from nddekit.models.equation import EquationModel
+from nddekit.training import parameters
+from nddekit.training.descent import Training, TrainingRecord
+from nddekit.training.objective import Loss, Objective
 
 from .examples import EXAMPLES, Example
 from .explorer import reach
@@ -69,7 +69,7 @@ class Dashboard(Live):
         return self.record.model
 
     @property
-    def record(self) -> Record:
+    def record(self) -> TrainingRecord:
         return self.training.record
 
     def run(self, epochs: int) -> "Dashboard":

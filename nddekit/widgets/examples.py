@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from nddekit import systems
-from nddekit.learning.objective import Objective
 from nddekit.solver import solve
+from nddekit.training.objective import Objective
 
 
 class Example(NamedTuple):

@@ -9,9 +9,9 @@ from matplotlib.artist import Artist
 
 from nddekit import plots
 from nddekit.arrays import as_times
-from nddekit.learning import parameters
 from nddekit.plots.style import STYLE
 from nddekit.solver import solve
+from nddekit.training import parameters
 
 from .live import LiveFigure, follow
 

@@ -9,10 +9,10 @@ from matplotlib.artist import Artist
 from PIL import Image
 
 from nddekit import plots
-from nddekit.learning.landscapes import Landscape
-from nddekit.learning.training import Training
+from nddekit.plots.runs import TERRAIN, TRUTH
 from nddekit.plots.style import STYLE
-from nddekit.plots.training import TERRAIN, TRUTH
+from nddekit.training.descent import Training
+from nddekit.training.landscapes import Landscape
 
 from .live import Screen, follow
 

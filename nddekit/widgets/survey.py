@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from nddekit.learning import parameters
-from nddekit.learning.landscapes import Landscape, scan
-from nddekit.learning.training import Training
+from nddekit.training import parameters
+from nddekit.training.descent import Training
+from nddekit.training.landscapes import Landscape, scan
 
 
 class Survey:

@@ -23,7 +23,7 @@ RECORDED = 1024  # the path of a larger tensor is not kept
 
 
 @dataclass(repr=False)
-class Record:
+class TrainingRecord:
     """The path of a run. Row k holds the values after k steps, and the loss at those values."""
 
     model: Any
@@ -59,7 +59,7 @@ class Record:
     def __repr__(self) -> str:
         values = [f"{k} = {v:.4g}" for k, v in self.final.items() if isinstance(v, float)]
         summary = ", ".join([f"loss {self.losses[-1]:.2g}", *values[:8]])
-        return f"Record({self.epochs} epochs, {self.reason}: {summary})"
+        return f"TrainingRecord({self.epochs} epochs, {self.reason}: {summary})"
 
 
 def _floored(model: Any) -> list[Tensor]:
@@ -92,7 +92,7 @@ class Training:
                 "optimizer=torch.optim.SGD, and the learning rate as lr="
             )
         self.objective, self.make_optimizer = objective, optimizer
-        self.record = Record(objective.model)
+        self.record = TrainingRecord(objective.model)
         self.tensors = dict(objective.tensors)
         for name, tensor in self.tensors.items():
             if not tensor.is_leaf:
@@ -167,7 +167,7 @@ def train(
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.Adam,
     fixed: Iterable[str] = (),
     **options: Any,
-) -> Record:
+) -> TrainingRecord:
     """Learn the delays and parameters by gradient descent, changing `model` in place.
 
     This is a local search, made to be watched. For an answer with error bars, use `nk.fit`.
@@ -196,7 +196,7 @@ def train(
 
     Returns
     -------
-    Record
+    TrainingRecord
         Also after an interrupt, and, with a warning, after a run that diverged.
 
     Examples

@@ -7,14 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
-from nddekit.learning.parameters import entries, select
+from nddekit.training.parameters import entries, select
 
 from . import style
 from .style import array, axes, role, symbol, text
 
 if TYPE_CHECKING:
-    from nddekit.learning.landscapes import Landscape
-    from nddekit.learning.training import Record
+    from nddekit.training.descent import TrainingRecord
+    from nddekit.training.landscapes import Landscape
 
 TERRAIN = "Blues_r"  # a quiet ground, on which the orange path stands out
 TRUTH = role("truth", marker="*", ms=13, mfc="white", mew=1.2, ls="none", zorder=4.5)
@@ -47,7 +47,7 @@ def portrait(
     return ax
 
 
-def losses(record: "Record", ax: Axes | None = None, **look: Any) -> Axes:
+def losses(record: "TrainingRecord", ax: Axes | None = None, **look: Any) -> Axes:
     """Draw the loss by epoch. `look` goes to ``ax.plot``."""
     ax = axes(ax)
     ax.semilogy(record.loss, **role("estimate", **{"label": "loss"} | look))
@@ -55,13 +55,13 @@ def losses(record: "Record", ax: Axes | None = None, **look: Any) -> Axes:
     return ax
 
 
-def _tracks(record: "Record") -> dict[str, np.ndarray]:
+def _tracks(record: "TrainingRecord") -> dict[str, np.ndarray]:
     params = record.params
     return {k: params[name][:, *index] for k, (name, index) in entries(record.rows[0]).items()}
 
 
 def path(
-    record: "Record",
+    record: "TrainingRecord",
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
     truth: Mapping[str, float] | None = None,
@@ -89,7 +89,7 @@ def _heights(loss: np.ndarray) -> LogNorm:
 def landscape(
     land: "Landscape",
     ax: Axes | None = None,
-    path: "Record | None" = None,
+    path: "TrainingRecord | None" = None,
     truth: Mapping[str, float] | None = None,
 ) -> Axes:
     """Draw a landscape as a curve or a map, with the path of a run. Failed solves are grey.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nddekit.arrays import as_tensor, as_times
-from nddekit.checks import require_known
+from nddekit.arrays import as_times
+from nddekit.checks import require_known, samples
 from nddekit.solver import solve
 from nddekit.solver.solution import Solution
 
@@ -24,14 +24,7 @@ class Objective:
     ) -> None:
         self.model, self.loss, self.options = model, loss, options
         self.t = torch.from_numpy(as_times(t, "t", 2))
-        self.data = as_tensor(data, "data").detach().to(torch.float64, copy=True)
-        if self.data.shape[:1] != self.t.shape:
-            raise ValueError(
-                f"t has shape {tuple(self.t.shape)} and data {tuple(self.data.shape)}; "
-                "give one row of data for each time"
-            )
-        if self.data.isinf().any() or self.data.isnan().all():
-            raise ValueError("data must hold some numbers and no infinity; mark gaps with NaN")
+        self.data = torch.from_numpy(samples(self.t, data, most_axes=None)[1])
         if not callable(loss):
             require_known(loss, ("integral", "squares"), "loss, nor a function of (x, data)")
         if history is None:
