@@ -94,8 +94,9 @@ def test_learn_doubts_a_handful_of_samples():
     ("call", "words"),
     [
         (lambda: Windows(EVEN[::-1], EVEN, 1, 1), "increasing"),
-        (lambda: Windows(EVEN, EVEN[1:], 1, 1), r"\(n, d\)"),
-        (lambda: Windows(EVEN, EVEN * np.nan, 1, 1), "at least 10"),
+        (lambda: Windows(EVEN, EVEN[1:], 1, 1), "one row for each time"),
+        (lambda: Windows(EVEN, EVEN * np.nan, 1, 1), "all of the data are missing"),
+        (lambda: Windows(EVEN[:9], EVEN[:9], 0.1, 0.1), "at least 10"),
         (lambda: Windows(EVEN, EVEN, 30, 20), "no window"),
         (lambda: Windows(EVEN, EVEN, 1, 1).loss(NeuralDDE(MLP(1), 3.0)), "raise reach"),
         (lambda: learn(EVEN, np.ones(401), (1, 2)), "constant"),
