@@ -73,3 +73,10 @@ def test_the_bundled_lynx_series_is_whole():
     lynx = datasets.lynx()
     assert list(lynx["year"]) == list(range(1821, 1935))
     assert lynx["count"].sum() == 175334  # as in R
+
+
+def test_the_bundled_el_nino_series_runs_month_by_month():
+    sea = datasets.el_nino()
+    assert sea["temperature"].iloc[[0, 1, 12, -1]].tolist() == [23.11, 24.2, 24.19, 22.07]
+    assert int(sea["year"][sea["anomaly"].idxmax()]) in (1983, 1997)  # the two great events
+    assert sea.groupby(sea["month"] % 12)["anomaly"].mean().abs().max() < 1e-12

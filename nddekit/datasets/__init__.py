@@ -1,7 +1,8 @@
 """Real time series to learn delays from.
 
-The lynx series ships with the package. The others are downloaded on first use into a cache
-folder, which the environment variable ``NDDEKIT_DATA`` overrides. It may be read-only once filled.
+The lynx and El Niño series ship with the package. The others are downloaded on first use into a
+cache folder, which the environment variable ``NDDEKIT_DATA`` overrides. It may be read-only once
+filled.
 """
 
 from pathlib import Path
@@ -11,7 +12,7 @@ import pooch
 
 from nddekit.reader import read
 
-__all__ = ["blowflies", "download", "heater", "lynx", "missing"]
+__all__ = ["blowflies", "download", "el_nino", "heater", "lynx", "missing"]
 
 _SOURCES = {  # file: (address, SHA-256)
     "blowflies.csv": (
@@ -38,6 +39,25 @@ def lynx() -> pd.DataFrame:
     (114, 2)
     """
     return read(Path(__file__).with_name("lynx.csv"))
+
+
+def el_nino() -> pd.DataFrame:
+    """Monthly sea temperature off Peru, in the Niño 1+2 region, from 1950 to 2010.
+
+    The columns are `month` (0 is January 1950), `year` (with its fraction), `temperature` in °C,
+    and `anomaly`, the temperature less the mean for that month of the year. From the US National
+    Oceanic and Atmospheric Administration (public domain), as distributed with statsmodels.
+
+    >>> el_nino().shape
+    (732, 4)
+    """
+    by_year = pd.read_csv(Path(__file__).with_name("elnino.csv"), index_col="YEAR")
+    table = pd.DataFrame({"month": range(by_year.size)})
+    return table.assign(
+        year=by_year.index[0] + table["month"] / 12,
+        temperature=by_year.to_numpy().ravel(),
+        anomaly=(by_year - by_year.mean()).to_numpy().ravel(),
+    )
 
 
 def blowflies(experiment: int = 1) -> pd.DataFrame:
