@@ -25,6 +25,7 @@ _LAZY = {
     "read": "reader",
     "stability": "stability",
     "systems": "systems",
+    "textbook": "textbook",
     "train": "training.descent",
 }
 __all__ = ["DDE", "Series", "Solution", "SolveError", "equation", "solve"]

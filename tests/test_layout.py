@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "nddekit"
 LAYERS = [
-    "arrays progress reports",
+    "arrays progress reports textbook",
     "checks",
     "engine",
     "errors models",
