@@ -1,0 +1,120 @@
+"""A listing as machine code, by way of LLVM, the compiler inside Numba.
+
+A listing is already in the form that LLVM reads, so this takes milliseconds where compiling the
+same function from Python takes seconds. The code cannot raise: as in NumPy, what is undefined is
+NaN or infinite, and the caller looks for that. None of the user's text gets into it.
+"""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+
+import llvmlite.binding as llvm
+import sympy
+
+from .listing import Listing
+from .rewriting import SMOOTH
+
+LONG = 3000  # lines, past which optimising takes longer than it saves in a few solves
+
+# The functions of C's mathematical library, by their operations.
+_LIBRARY = {name: name for name in (*SMOOTH, "floor")} | {
+    "gamma": "tgamma",
+    "loggamma": "lgamma",
+    "Power": "pow",
+    "sqrt": "llvm.sqrt.f64",
+    "abs": "llvm.fabs.f64",
+}
+_DECLARATIONS = [
+    f"declare double @{name}({'double, double' if name in ('pow', 'atan2') else 'double'})"
+    for name in _LIBRARY.values()
+]
+
+# The other operations, where {r} is the result and {0}, {1} and {2} are the operands.
+_TEMPLATES = {
+    "add": ["{r} = fadd double {0}, {1}"],
+    "mul": ["{r} = fmul double {0}, {1}"],
+    "div": ["{r} = fdiv double {0}, {1}"],
+    "step": ["{r}.on = fcmp ogt double {0}, 0.0", "{r} = uitofp i1 {r}.on to double"],
+    "select": [
+        "{r}.on = fcmp ogt double {0}, 0.5",
+        "{r} = select i1 {r}.on, double {1}, double {2}",
+    ],
+    "larger": [
+        "{r}.on = fcmp ogt double {1}, {2}",
+        "{r}.max = select i1 {r}.on, double {1}, double {2}",
+        "{r}.nan = fcmp uno double {1}, 0.0",
+        "{r} = select i1 {r}.nan, double {1}, double {r}.max",
+    ],
+    "chain": [
+        "{r}.first = fcmp oeq double {0}, 0.0",
+        "{r}.second = fcmp oeq double {1}, 0.0",
+        "{r}.zero = or i1 {r}.first, {r}.second",
+        "{r}.product = fmul double {0}, {1}",
+        "{r} = select i1 {r}.zero, double 0.0, double {r}.product",
+    ],
+}
+
+Reader = Callable[[str, sympy.Symbol], Iterable[str]]
+
+
+def load(result: str, array: str, index: int | str) -> list[str]:
+    """The lines for result = array[index]."""
+    return [
+        f"{result}.at = getelementptr double, double* {array}, i64 {index}",
+        f"{result} = load double, double* {result}.at",
+    ]
+
+
+class Assembler:
+    """Writes one path through a function, computing each of the listing's results once.
+
+    `prefix` keeps its names apart from other paths', and `read` gives the lines that set a name
+    to a symbol's value.
+    """
+
+    def __init__(self, listing: Listing, prefix: str, read: Reader) -> None:
+        self.listing = listing
+        self.prefix = prefix
+        self.read = read
+        self._names: dict[int, str] = {}
+
+    def store(self, array: str, results: Iterable[tuple[int, int]]) -> Iterator[str]:
+        """The lines that compute results, and store each pair's second at the index first."""
+        places: dict[int, list[int]] = {}
+        for index, result in results:
+            places.setdefault(result, []).append(index)
+        for position in self.listing.needed(places):
+            if position not in self._names:
+                yield from self._compute(position)
+            for index in places.get(position, ()):
+                address = f"{array}.{self.prefix}.{index}"
+                yield f"{address} = getelementptr double, double* {array}, i64 {index}"
+                yield f"store double {self._names[position]}, double* {address}"
+
+    def _compute(self, position: int) -> Iterable[str]:
+        operation, operands, leaf = self.listing.instructions[position]
+        if operation == "number":  # LLVM takes the bits of a double
+            self._names[position] = "0x" + struct.pack(">d", leaf).hex()
+            return []
+        name = self._names[position] = f"%{self.prefix}.{position}"
+        if operation == "symbol":
+            return self.read(name, leaf)
+        values = [self._names[operand] for operand in operands]
+        if operation in _TEMPLATES:
+            return [line.format(*values, r=name) for line in _TEMPLATES[operation]]
+        return [f"{name} = call double @{_LIBRARY[operation]}(double {', double '.join(values)})"]
+
+
+class MachineCode:
+    """A C function that returns nothing. Its `address` is good while this object lives."""
+
+    def __init__(self, arguments: str, body: list[str]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        lines = [*_DECLARATIONS, f"define void @run({arguments}) {{", *body, "}"]
+        module = llvm.parse_assembly("\n".join(lines))
+        effort = 2 if len(body) < LONG else 0
+        target = llvm.Target.from_default_triple().create_target_machine(opt=effort, jit=True)
+        self._owner = llvm.create_mcjit_compiler(module, target)
+        self._owner.finalize_object()
+        self.address: int = self._owner.get_function_address("run")

@@ -1,0 +1,206 @@
+"""Rewriting SymPy's many functions in the few that the kit evaluates and differentiates.
+
+Every corner and jump comes down to one question: is some expression g above zero? A derivative
+follows the side that the answer picks, and never holds a Dirac delta.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import sympy
+from sympy.codegen.cfunctions import expm1, log1p
+from sympy.logic.boolalg import ITE, BooleanAtom
+
+JUMP = "a jump"
+CORNER = "a corner"
+
+# The functions that are evaluated as they stand. SymPy supplies their derivatives.
+SMOOTH: dict[str, type[sympy.Function]] = {
+    function.__name__: function
+    for function in (
+        *(sympy.exp, sympy.log, expm1, log1p),
+        *(sympy.sin, sympy.cos, sympy.tan, sympy.asin, sympy.acos, sympy.atan, sympy.atan2),
+        *(sympy.sinh, sympy.cosh, sympy.tanh, sympy.asinh, sympy.acosh, sympy.atanh),
+        *(sympy.erf, sympy.erfc, sympy.gamma, sympy.loggamma),
+    )
+}
+
+# The functions that are written in terms of others.
+DERIVED: dict[str, Callable[..., sympy.Expr]] = {
+    "cot": lambda x: sympy.cos(x) / sympy.sin(x),
+    "sec": lambda x: 1 / sympy.cos(x),
+    "csc": lambda x: 1 / sympy.sin(x),
+    "coth": lambda x: 1 / sympy.tanh(x),
+    "sech": lambda x: 1 / sympy.cosh(x),
+    "csch": lambda x: 1 / sympy.sinh(x),
+    "acot": lambda x: sympy.atan(1 / x),
+    "asec": lambda x: sympy.acos(1 / x),
+    "acsc": lambda x: sympy.asin(1 / x),
+    "acoth": lambda x: sympy.atanh(1 / x),
+    "asech": lambda x: sympy.acosh(1 / x),
+    "acsch": lambda x: sympy.asinh(1 / x),
+    "factorial": lambda x: sympy.gamma(x + 1),
+}
+
+
+class Step(sympy.Function):
+    """1 where an expression is positive, and else 0."""
+
+    def _eval_derivative(self, _: sympy.Symbol) -> sympy.Expr:
+        return sympy.S.Zero
+
+
+class Floor(sympy.Function):
+    """The whole number at or below an expression."""
+
+    def _eval_derivative(self, _: sympy.Symbol) -> sympy.Expr:
+        return sympy.S.Zero
+
+
+class Select(sympy.Function):
+    """Select(switch, a, b) is a where the switch is 1, and b where it is 0."""
+
+    @classmethod
+    def eval(cls, switch: sympy.Expr, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        return a if a == b else None
+
+    def _eval_derivative(self, s: sympy.Symbol) -> sympy.Expr:
+        return Select(self.args[0], self.args[1].diff(s), self.args[2].diff(s))
+
+
+class Larger(Select):
+    """max(a, b), whose derivative follows the switch a > b."""
+
+
+class SafeLog(sympy.Function):
+    """log|x|, but finite at 0."""
+
+
+class Power(sympy.Function):
+    """x^n with derivatives that are finite at x = 0, where a Hill function often starts."""
+
+    def fdiff(self, argindex: int = 1) -> sympy.Expr:
+        x, n = self.args
+        return n * Power(x, n - 1) if argindex == 1 else self * SafeLog(x)
+
+
+class Rewriter:
+    """Rewrites expressions in arithmetic, the `SMOOTH` functions and the classes above.
+
+    Parameters
+    ----------
+    name
+        What an error calls the expressions.
+    variables
+        The symbol that stands for each variable in the result.
+    """
+
+    def __init__(self, name: str, variables: Mapping[sympy.Basic, sympy.Expr]) -> None:
+        self.name = name
+        self._known = dict(variables)
+
+    def rewrite(self, e: sympy.Basic) -> sympy.Expr:
+        """The expression rewritten. A condition becomes 1 where it holds, and else 0."""
+        if e not in self._known:
+            self._known[e] = self._rewrite(e)
+        return self._known[e]
+
+    def _above(self, g: sympy.Expr, kind: str, origin: sympy.Basic) -> sympy.Expr:
+        """1 where g > 0, and else 0. It makes a jump or a corner in the user's term `origin`."""
+        return Step(g)
+
+    def _floor(self, g: sympy.Expr, origin: sympy.Basic) -> sympy.Expr:
+        """The whole number at or below g."""
+        return Floor(g)
+
+    def _rewrite(self, e: sympy.Basic) -> sympy.Expr:
+        if isinstance(e, BooleanAtom):
+            return sympy.Integer(bool(e))
+        if isinstance(e, sympy.Expr) and e.is_number:
+            return self._number(e)
+        if isinstance(e, sympy.Piecewise):
+            return self._cases(e)
+        kind = type(e).__name__
+        if kind in DERIVED:
+            return self.rewrite(DERIVED[kind](*e.args))
+        args = [self.rewrite(arg) for arg in e.args]
+        if e.is_Pow and not args[1].is_number:
+            return Power(*args)
+        if e.is_Add or e.is_Mul or e.is_Pow:
+            return e.func(*args)
+        if type(e) is SMOOTH.get(kind):
+            return e.func(*args, evaluate=False)
+        return self._switch(e, args)
+
+    def _number(self, e: sympy.Expr) -> sympy.Expr:
+        value = e if e.is_Rational or e.is_Float else e.evalf(20)
+        if value.has(sympy.I):
+            raise ValueError(
+                f"{self.name} holds {e}, which is not a real number. Give a complex state as two "
+                "real ones: with z = u + i v, z' = (a + i b) z(t - tau) is "
+                "`return a * u(t - tau) - b * v(t - tau), b * u(t - tau) + a * v(t - tau)`."
+            )
+        if not (value.is_Rational or value.is_Float):
+            raise ValueError(f"{self.name} holds {e}, which is not a real number.")
+        return value
+
+    def _cases(self, e: sympy.Piecewise) -> sympy.Expr:
+        *cases, last = e.args
+        if last.cond != sympy.true:
+            raise ValueError(f"{e} needs a last case (value, True).")
+        value = self.rewrite(last.expr)
+        for case in reversed(cases):
+            value = Select(self.rewrite(case.cond), self.rewrite(case.expr), value)
+        return value
+
+    def _switch(self, e: sympy.Basic, args: list[sympy.Expr]) -> sympy.Expr:
+        def above(g: sympy.Expr) -> sympy.Expr:
+            return self._above(g, JUMP, e)
+
+        def larger(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
+            return Larger(self._above(a - b, CORNER, e), a, b)
+
+        match e:
+            case sympy.Max():
+                return functools.reduce(larger, args)
+            case sympy.Min():
+                return -functools.reduce(larger, [-arg for arg in args])
+            case sympy.Abs():
+                return larger(args[0], -args[0])
+            case sympy.sign():
+                return above(args[0]) - above(-args[0])
+            case sympy.Heaviside():
+                g, at_zero = args
+                return (1 - at_zero) * above(g) + at_zero * (1 - above(-g))
+            case sympy.floor():
+                return self._floor(args[0], e)
+            case sympy.ceiling():
+                return -self._floor(-args[0], e)
+            case sympy.frac():
+                return args[0] - self._floor(args[0], e)
+            case sympy.Mod():
+                g, period = args
+                return g - period * self._floor(g / period, e)
+            case sympy.StrictGreaterThan() | sympy.StrictLessThan():
+                return above(self.rewrite(e.gts) - self.rewrite(e.lts))
+            case sympy.GreaterThan() | sympy.LessThan():
+                return 1 - above(self.rewrite(e.lts) - self.rewrite(e.gts))
+            case sympy.Ne():
+                return above(args[0] - args[1]) + above(args[1] - args[0])
+            case sympy.Eq():
+                return 1 - above(args[0] - args[1]) - above(args[1] - args[0])
+            case sympy.And():
+                return sympy.Mul(*args)
+            case sympy.Or():
+                return 1 - sympy.Mul(*[1 - arg for arg in args])
+            case sympy.Xor():
+                return functools.reduce(lambda a, b: a + b - 2 * a * b, args)
+            case sympy.Not():
+                return 1 - args[0]
+            case ITE():
+                return Select(*args)
+        raise ValueError(
+            f"{self.name} uses {e}, which an equation cannot hold. It can hold its own arguments, "
+            f"arithmetic, comparisons, and {', '.join(SMOOTH)}, sqrt, Abs, Max, Min, sign, "
+            "Heaviside, Piecewise, floor, ceiling and Mod. For anything else, write an nk.DDE."
+        )
