@@ -34,7 +34,7 @@ def value_and_slopes(model, history, end, **options):
         (lambda t, x: 2 * x, r"write x\(t\)"),
         (lambda t, x: x, r"write x\(t\)"),
         (lambda t, x, r: r(t) * x(t), "default value"),
-        (lambda t, x: sympy.floor(x(t)), "cannot hold"),
+        (lambda t, x: sympy.besselj(0, x(t)), "cannot hold"),
         (lambda t, x: sympy.Symbol("k") * x(t), "uses k"),
         (lambda t, x: x(t - 1).diff(t), "cannot hold"),
         (lambda t, x: sympy.I * x(t), "not a real number"),

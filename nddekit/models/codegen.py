@@ -1,132 +1,143 @@
-"""Printing a lowered equation as code: one C function for the engine, and PyTorch functions."""
+"""A lowered equation as code: one C function for the engine, and PyTorch functions."""
 
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numba
 import numpy as np
 import sympy
 import torch
-from sympy.printing.pycode import PythonCodePrinter
 from torch import Tensor
 
-from nddekit.engine.layout import MODEL_SIGNATURE
-from nddekit.engine.work import JIT
+from .listing import Listing
+from .lowering import PARAMETER_ROW, Lowered, T
+from .machine import Assembler, MachineCode, load
+from .rewriting import SMOOTH
 
-from .lowering import FUNCTIONS, Lowered, T
-
-_SCALAR = {
-    "Step": "(1.0 if {0} > 0 else 0.0)",
-    "Select": "(({1}) if {0} > 0.5 else ({2}))",
-    "Larger": "max({1}, {2})",
-    "SafeLog": "log(max(abs({0}), 1e-300))",
-    "Power": "(({0}) ** ({1}))",
-}
-_TENSOR = _SCALAR | {
-    "Step": "({0} > 0).double()",
-    "Select": "select({0}, {1}, {2})",
-    "Larger": "select({0}, {1}, {2})",
-}
-
-
-class _Printer(PythonCodePrinter):
-    def __init__(self, templates: dict[str, str]) -> None:
-        super().__init__({"fully_qualified_modules": False})
-        self.templates = templates
-
-    def _print(self, e: Any, **options: Any) -> str:
-        if isinstance(e, sympy.Function):
-            name, args = type(e).__name__, [self._print(arg) for arg in e.args]
-            template = self.templates.get(name)
-            return template.format(*args) if template else f"{name}({', '.join(args)})"
-        if isinstance(e, sympy.Number) and not (e.is_Integer and abs(e) < 2**31):
-            return repr(float(e))
-        return super()._print(e, **options)
-
-
-def _define(source: str, library: Any, **names: Any) -> Callable[..., Any]:
-    """Run source that was printed from a `Lowered`, and so holds none of the user's text."""
-    scope = {name: getattr(library, name) for name in [*FUNCTIONS.split(), "sqrt"]} | names
-    exec(source, scope)
-    return scope["model"]
+# The engine calls it with these, where `stride` is the length of a row of z.
+_ARGUMENTS = (
+    "i64 %job, i64 %linearise, double %t, double* %z, i64 %stride, double* %p, "
+    "double* %out, double* %jacobian"
+)
 
 
 class Compiled(NamedTuple):
-    """The C function, and the pattern of its Jacobians; see `engine.layout.Model`."""
+    """The C function, and the pattern of its Jacobians."""
 
-    function: Any
-    job_start: np.ndarray
-    entries: np.ndarray
+    function: MachineCode
+    job_start: np.ndarray  # where each job's entries begin
+    entries: np.ndarray  # by nonzero: the output, and the row and column of its variable
 
 
 def compile_model(lowered: Lowered) -> Compiled:
     """One function whose job 0 is f and whose job 1 + j is α_j, each with its sparse Jacobian."""
-    lines = ["def model(job, linearise, t, z, stride, p, out, jacobian):"]
+    listing = Listing(lowered.places)
+    jobs: list[list[str]] = []
     entries: list[tuple[int, int, int]] = []
     job_start = [0]
-    for job, outputs in enumerate([lowered.rhs, *([j.time] for j in lowered.lookups)]):
+    for outputs in [lowered.rhs, *([lookup.time] for lookup in lowered.lookups)]:
+        results = [listing.record(output) for output in outputs]
         slopes = []
-        for row, output in enumerate(outputs):
-            for place in sorted(output.free_symbols - {T}, key=lowered.places.__getitem__):
-                if (slope := output.diff(place)) != 0:
-                    slopes.append(slope)
-                    entries.append((row, *lowered.places[place]))
-        lines.append(f"    if job == {job}:")
-        lines += ["        " + line for line in _job(lowered, outputs, slopes, job_start[-1])]
+        for row, result in enumerate(results):
+            found = listing.slopes(result)
+            for place in sorted(found, key=lowered.places.__getitem__):
+                slopes.append((len(entries), found[place]))
+                entries.append((row, *lowered.places[place]))
+        jobs.append(_job(lowered, listing, len(jobs), results, slopes))
         job_start.append(len(entries))
+    cases = " ".join(f"i64 {job}, label %job{job}" for job in range(len(jobs)))
+    body = [f"switch i64 %job, label %end [{cases}]", "end:", "ret void"]
+    body += [line for job in jobs for line in job]
     pattern = np.array(entries, dtype=np.int64).reshape(-1, 3)
-    return Compiled(_cfunc("\n".join(lines)), np.array(job_start), pattern)
+    return Compiled(MachineCode(_ARGUMENTS, body), np.array(job_start), pattern)
 
 
 def _job(
-    lowered: Lowered, outputs: Sequence[sympy.Expr], slopes: Sequence[sympy.Expr], offset: int
-) -> Iterator[str]:
-    code = _Printer(_SCALAR).doprint
-    used = set().union(*(output.free_symbols for output in outputs))
-    for place, (row, column) in lowered.places.items():
-        if place in used:
-            yield f"{place} = " + (f"p[{column}]" if row < 0 else f"z[{row} * stride + {column}]")
-    common, reduced = sympy.cse([*outputs, *slopes], sympy.numbered_symbols("c"), order="none")
-    early = set().union(*(output.free_symbols for output in reduced[: len(outputs)]))
-    for name, value in reversed(common):
-        if name in early:
-            early |= value.free_symbols
-    yield from (f"{name} = {code(value)}" for name, value in common if name in early)
-    yield from (f"out[{i}] = {code(value)}" for i, value in enumerate(reduced[: len(outputs)]))
-    if slopes:
-        yield "if linearise:"
-        yield from (f"    {name} = {code(value)}" for name, value in common if name not in early)
-        for i, value in enumerate(reduced[len(outputs) :], start=offset):
-            yield f"    jacobian[{i}] = {code(value)}"
-    yield "return"
+    lowered: Lowered, listing: Listing, job: int, results: list[int], slopes: list[tuple[int, int]]
+) -> list[str]:
+    """The lines that store the results, and then, if asked, the slopes at their entries."""
+
+    def read(name: str, place: sympy.Symbol) -> list[str]:
+        if place == T:
+            return [f"{name} = bitcast double %t to double"]
+        row, column = lowered.places[place]
+        if row == PARAMETER_ROW:
+            return load(name, "%p", column)
+        return [
+            f"{name}.row = mul i64 %stride, {row}",
+            f"{name}.index = add i64 {name}.row, {column}",
+            *load(name, "%z", f"{name}.index"),
+        ]
+
+    path = Assembler(listing, f"j{job}", read)
+    return [
+        f"job{job}:",
+        *path.store("%out", enumerate(results)),
+        f"%wanted{job} = icmp ne i64 %linearise, 0",
+        f"br i1 %wanted{job}, label %slopes{job}, label %end",
+        f"slopes{job}:",
+        *path.store("%jacobian", slopes),
+        "ret void",
+    ]
 
 
-@functools.cache
-def _cfunc(source: str) -> Any:
-    return numba.cfunc(MODEL_SIGNATURE, **JIT)(_define(source, math))
-
-
-def _select(switch: Tensor, a: Any, b: Any) -> Tensor:
-    a, b = (x if isinstance(x, Tensor) else switch.new_tensor(x) for x in (a, b))
+def _select(switch: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if switch.ndim == 0:  # torch.where would let a NaN in the other branch spoil the gradient
         return a if switch > 0.5 else b
     return torch.where(switch > 0.5, a, b)
 
 
-def torch_function(lowered: Lowered, outputs: Sequence[sympy.Expr]) -> Callable[..., Tensor]:
+def _gamma(x: Tensor) -> Tensor:
+    """PyTorch has only log|Γ|. Below zero, the sign of Γ changes at each whole number."""
+    return torch.where((x < 0) & (x.floor() % 2 == 1), -1, 1) * x.lgamma().exp()
+
+
+_IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in SMOOTH if hasattr(torch, name)},
+    "gamma": _gamma,
+    "loggamma": torch.lgamma,
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "sqrt": torch.sqrt,
+    "Power": torch.pow,
+    "step": lambda g: (g > 0).to(g),
+    "floor": torch.floor,
+    "select": _select,
+    "larger": _select,
+}
+
+
+class TorchFunction:
     """The function (p, t, *z) -> the outputs stacked on a last axis, which is z's state axis."""
-    lines = ["def model(p, t, *z):"]
-    used = set().union(*(output.free_symbols for output in outputs))
-    for place, (row, column) in lowered.places.items():
-        if place in used:
-            value = f"p[{column}]" if row < 0 else f"z[{row}][..., {column}]"
-            lines.append(f"    {place} = {value}")
-    lines.append(f"    return stack(t, {', '.join(map(_Printer(_TENSOR).doprint, outputs))})")
-    return _define("\n".join(lines), torch, select=_select, stack=_stack)
 
+    def __init__(self, lowered: Lowered, outputs: Sequence[sympy.Expr]) -> None:
+        listing = Listing()
+        self.results = [listing.record(output) for output in outputs]
+        self.numbers: dict[int, Tensor] = {}
+        self.places: dict[int, tuple[int, int] | None] = {}  # None for the time
+        self.steps: list[tuple[int, Callable[..., Tensor], tuple[int, ...]]] = []
+        for position in listing.needed(self.results):
+            operation, operands, leaf = listing.instructions[position]
+            if operation == "number":
+                with torch.inference_mode(False):
+                    self.numbers[position] = torch.tensor(leaf, dtype=torch.float64, device="cpu")
+            elif operation == "symbol":
+                self.places[position] = lowered.places.get(leaf)
+            else:
+                self.steps.append((position, _IN_PYTORCH[operation], operands))
 
-def _stack(t: Tensor, *parts: Any) -> Tensor:
-    tensors = [part if isinstance(part, Tensor) else t.new_tensor(part) for part in parts]
-    return torch.stack(torch.broadcast_tensors(*tensors), -1) if parts else t.new_zeros(0)
+    def __call__(self, p: Sequence[Tensor], t: Tensor, *z: Tensor) -> Tensor:
+        values = dict(self.numbers)
+        for position, place in self.places.items():
+            if place is None:
+                values[position] = t
+            else:
+                row, column = place
+                values[position] = p[column] if row == PARAMETER_ROW else z[row][..., column]
+        for position, function, operands in self.steps:
+            values[position] = function(*[values[operand] for operand in operands])
+        if not self.results:
+            return t.new_zeros(0)
+        parts = [values[i].to(t) if i in self.numbers else values[i] for i in self.results]
+        return torch.stack(torch.broadcast_tensors(*parts), -1)

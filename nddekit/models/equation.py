@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from nddekit.arrays import as_tensor, attach
 from nddekit.checks import require_known
 
-from .codegen import Compiled, compile_model, torch_function
-from .lowering import STATE, Lowered, T
+from .codegen import Compiled, TorchFunction, compile_model
+from .delays import find_delays
+from .lowering import STAIRCASE, STATE, Lowered, T
 from .tracing import Traced, symbol, trace
 
 
@@ -24,8 +25,8 @@ class Equation:
     Attributes
     ----------
     states, parameters, inputs : tuple of str
-    delay_parameters : tuple of str
-        The parameters that appear in the time of a delayed state or of an input.
+    delay_parameters, durations : tuple of str
+        The parameters that set a delay, and those of them that are never negative; see `Delays`.
     rhs : tuple of SymPy expressions
         In the time `t`, the parameters' `symbols`, and `calls` such as x(t - tau).
     lookbacks : list of SymPy expressions
@@ -43,9 +44,8 @@ class Equation:
         self.symbols = {name: symbol(name) for name in self.parameters}
         self.lowered = Lowered(traced)
         self.calls = sympy.Tuple(*self.rhs).atoms(AppliedUndef)
-        self.lookbacks = sorted({self.t - call.args[0] for call in self.calls} - {0}, key=str)
-        in_times = sympy.Tuple(*self.lookbacks).free_symbols
-        self.delay_parameters = tuple(k for k, s in self.symbols.items() if s in in_times)
+        delays = find_delays(self.rhs, self.t, self.symbols)
+        self.lookbacks, self.delay_parameters, self.durations = delays
         self.workspaces: dict[Any, list[Any]] = {}  # idle memory for the compiled engine
 
     def __call__(self, /, *args: Any, **values: Any) -> "EquationModel":
@@ -94,18 +94,18 @@ class Equation:
     @functools.cached_property
     def torch_rhs(self) -> Callable[..., Tensor]:
         """f(p, t, *z) in PyTorch; see `Lowered`."""
-        return torch_function(self.lowered, self.lowered.rhs)
+        return TorchFunction(self.lowered, self.lowered.rhs)
 
     @functools.cached_property
     def torch_times(self) -> list[Callable[..., Tensor]]:
         """Each lookup's α(p, t, *z) in PyTorch."""
-        return [torch_function(self.lowered, [lookup.time]) for lookup in self.lowered.lookups]
+        return [TorchFunction(self.lowered, [lookup.time]) for lookup in self.lowered.lookups]
 
     @functools.cached_property
     def torch_lags(self) -> Callable[..., Tensor]:
         """The constant delays of the state, as a function of (p, t) in PyTorch."""
         constant = [j for j in self.lowered.lookups if j.source == STATE and not j.varying]
-        return torch_function(self.lowered, [T - lookup.time for lookup in constant])
+        return TorchFunction(self.lowered, [T - lookup.time for lookup in constant])
 
     @property
     def lags(self) -> tuple[sympy.Expr, ...]:
@@ -187,7 +187,12 @@ class EquationModel(nn.Module):
         p, t = list(self.values().values()), as_tensor(t, "t")
         z, states = [x], iter(delayed)
         for lookup, time in zip(equation.lowered.lookups, equation.torch_times, strict=True):
-            z.append((time(p, t, *z) > 0).to(x) if lookup.switch else next(states))
+            if not lookup.switch:
+                z.append(next(states))
+            elif lookup.source == STAIRCASE:
+                z.append(time(p, t, *z).floor().to(x))
+            else:
+                z.append((time(p, t, *z) > 0).to(x))
         value = equation.torch_rhs(p, t, *z)
         return value.expand(torch.broadcast_shapes(value.shape, x.shape))
 

@@ -67,10 +67,7 @@ def _floored(model: Any) -> list[Tensor]:
     named = parameters.tensors(model)
     if not isinstance(model, EquationModel):
         return [tensor for name, tensor in named.items() if name.startswith("delays")]
-    equation = model.equation
-    terms = [lag.as_coeff_Mul() for lag in equation.lookbacks]
-    bare = {symbol for factor, symbol in terms if factor > 0}
-    return [named[name] for name in equation.parameters if equation.symbols[name] in bare]
+    return [named[name] for name in model.equation.durations]
 
 
 class Training:
