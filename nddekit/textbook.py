@@ -201,7 +201,8 @@ def solve(
     dtype = torch.float32 if given == {torch.float32} else torch.float64
     theta = _as_tensor("theta", theta, dtype)
     tau = _as_tensor("tau", tau, torch.float64).squeeze()
-    x0 = torch.atleast_1d(_as_tensor("x0", x0, dtype))
+    x0 = _as_tensor("x0", x0, dtype)
+    x0 = x0.reshape(1) if x0.ndim == 0 else x0
     _check_model(f, theta.detach(), tau.detach(), x0.detach())
 
     x = AdjointMethod.apply(theta, tau, x0, f, _count_steps(float(T), float(dt)), float(dt))

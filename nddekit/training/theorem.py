@@ -1,13 +1,19 @@
-"""Theorem 1 of Stephany et al., *Learning the Delay in Delay Differential Equations*."""
+"""Theorem 1 to a tolerance, for any model with constant delays.
+
+The equations are those of `textbook`, which is the place to read them first. This file gives them
+several delays and a running cost, and hands them to the adaptive solver in place of a fixed grid.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from nddekit import textbook
 from nddekit.arrays import as_tensor
 from nddekit.models.dde import DDE
 from nddekit.models.equation import Equation, EquationModel
@@ -17,6 +23,9 @@ from nddekit.solver.solution import Solution
 
 from . import parameters
 
+RunningCost = Callable[[Tensor, Tensor], Tensor]  # ℓ(t, x)
+TerminalCost = Callable[[Tensor], Tensor]  # g(x)
+
 
 @dataclass(frozen=True)
 class Adjoint:
@@ -24,7 +33,7 @@ class Adjoint:
 
     J: Tensor  # the loss
     x: Solution
-    lam: Callable[[Any], Tensor]  # λ at any times in the span, shaped like x(s)
+    lam: Callable[[ArrayLike], Tensor]  # λ at any times in the span, shaped like x(s)
     delays: Tensor
     theta: dict[str, Tensor]  # the whole derivative in each parameter, as backward() gives it
     tau: Tensor  # the derivative in each of the delays
@@ -33,10 +42,10 @@ class Adjoint:
 
 def adjoint(
     model: EquationModel | DDE,
-    history: Any,
-    t: Any,
-    running: Callable[[Tensor, Tensor], Tensor] | None = None,
-    terminal: Callable[[Tensor], Tensor] | None = None,
+    history: ArrayLike,
+    t: ArrayLike,
+    running: RunningCost | None = None,
+    terminal: TerminalCost | None = None,
     *,
     theta: Mapping[str, Tensor] | None = None,
     rtol: float | None = None,
@@ -75,77 +84,141 @@ def adjoint(
         raise TypeError("Theorem 1 is for a constant history. For any other, use backward().")
     named = parameters.tensors(model) | dict(theta or {})
     named = {name: tensor for name, tensor in named.items() if tensor.requires_grad}
+    thetas = list(named.values())
     if isinstance(model, EquationModel):
         require_smooth(model.equation)
-        model.numbers()  # it raises for a batch
+        model.numbers()  # It raises for a batch.
+
     with torch.no_grad():
         x = solve(model, history, t, rtol=rtol)
-    start, T, x_T = x.t[0], x.t[-1], x.x[-1]
-    thetas, delays = list(named.values()), model.delays.detach().reshape(-1).to(T)
-    lags = torch.cat([torch.zeros(1), delays])
+        backwards = _Backwards(model, x, running, thetas)
+        z = backwards.solve(terminal, rtol)
+    total = backwards.unpack(z.x[-1])
 
-    f_at_each = _over_rows(model.field, delays, x_T)
-
-    def cost(function: Callable[..., Tensor] | None, *arguments: Tensor) -> Tensor:
-        with torch.enable_grad():
-            value = x_T.new_zeros(()) if function is None else function(*arguments)
-        if not torch.is_tensor(value) or value.numel() != 1:
-            raise ValueError(f"A cost must return one number as a tensor, not {value!r:.60}.")
-        return value
-
-    # In the reversed time s = -t, equation 3 is a DDE whose history of zero is the indicator.
-    # The integrals ride along in its state, z = (λ, J, ∂J/∂τ, ∇_x0 J + λ, ∇_θ J), so that the
-    # tolerance holds for them too.
-    shapes = [x_T.shape, torch.Size(), delays.shape, x_T.shape, *(p.shape for p in thetas)]
-
-    def pack(*parts: Tensor) -> Tensor:
-        return torch.cat([part.detach().reshape(-1).to(x_T) for part in parts])
-
-    def unpack(z: Tensor) -> list[Tensor]:
-        parts = z.split([shape.numel() for shape in shapes], -1)
-        return [p.reshape(z.shape[:-1] + shape) for p, shape in zip(parts, shapes, strict=True)]
-
-    def backwards(s: Tensor, z: Tensor, *z_ahead: Tensor) -> Tensor:
-        t, lam = -s, unpack(z)[0]
-        times = (t + lags).clamp(max=T)  # t, then t + τ for each delay
-        states = x((times[:, None] - lags).clamp(start, T))  # x and the ys, at each of those
-        now, ahead = states[0].requires_grad_(), states[1:].requires_grad_()
-        with torch.enable_grad():
-            f, ell = model.field(t, *now.unbind()), cost(running, t, now[0])
-        # Each of these is a derivative of ℓ - <λ, f>.
-        by_now, *by_theta = _pull([(ell, torch.ones_like(ell)), (f, -lam)], [now, *thetas])
-        echoes = by_now[1:]  # f_yᵀ λ at t + τ, for each delay
-        if z_ahead:
-            with torch.enable_grad():
-                f_ahead = f_at_each(times[1:], *ahead.unbind(1))
-            (pulled,) = _pull([(f_ahead, unpack(torch.stack(z_ahead))[0])], [ahead])
-            echoes = pulled.diagonal(1).movedim(-1, 0)
-        lam_dot = by_now[0] - echoes.sum(0)
-        by_tau = (echoes * f).reshape(len(delays), lam.numel()).sum(1)
-        by_x0 = (by_now[1:] + echoes).sum(0)  # from 0 to τ is from 0 to T, less from τ to T
-        return pack(-lam_dot, ell, by_tau, by_x0, *by_theta)
-
-    end = x_T.clone().requires_grad_()
-    g = cost(terminal, end)
-    g_x, *g_theta = _pull([(g, torch.ones_like(g))], [end, *thetas])
-    z_T = pack(-g_x, g, 0 * delays, 0 * x_T, *g_theta)
-    corners = torch.cat([x.t, x.breakpoints])
-    stops = (-corners).unique()
-    with torch.no_grad():
-        z = solve(
-            DDE(backwards, delays), 0 * z_T, [-T, -start], x0=z_T, rtol=rtol, breakpoints=stops
-        )
-    lam_0, J, by_tau, by_x0, *by_theta = unpack(z.x[-1])
-
-    with torch.enable_grad():  # a parameter that sets a delay gets that delay's share too
-        by_delays = _pull([(model.delays, by_tau.reshape(model.delays.shape))], thetas)
-    total = {name: a.to(b) + b for name, a, b in zip(named, by_theta, by_delays, strict=True)}
+    # A parameter that sets a delay gets that delay's share too, by the chain rule.
+    with torch.enable_grad():
+        through_delays = _transposes_times(model.delays, total.tau, thetas)
+    shares = zip(named, total.theta, through_delays, strict=True)
+    by_theta = {name: direct.to(indirect) + indirect for name, direct, indirect in shares}
 
     @torch.no_grad()
-    def lam(s: Any) -> Tensor:
-        return unpack(z(-as_tensor(s, "s")))[0]
+    def lam(s: ArrayLike) -> Tensor:
+        return backwards.unpack(z(-as_tensor(s, "s"))).lam
 
-    return Adjoint(J, x, lam, delays, total, by_tau, by_x0 - lam_0)
+    return Adjoint(total.J, x, lam, backwards.delays, by_theta, total.tau, total.x0 - total.lam)
+
+
+class _Unknowns(NamedTuple):
+    """λ(t), and the integrals from t to T. One solve finds them all, within one tolerance."""
+
+    lam: Tensor
+    J: Tensor
+    tau: Tensor
+    x0: Tensor
+    theta: Sequence[Tensor]
+
+
+class _Backwards:
+    """Equations 3 and 4 along the solution x, as one DDE in the reversed time s = -t.
+
+    Looking ahead in t is looking back in s, and λ = 0 after T becomes a history of zero.
+    """
+
+    def __init__(
+        self,
+        model: EquationModel | DDE,
+        x: Solution,
+        running: RunningCost | None,
+        thetas: Sequence[Tensor],
+    ) -> None:
+        self.x = x
+        self.running = running
+        self.thetas = thetas
+        self.x_T = x.x[-1]
+        self.delays = model.delays.detach().reshape(-1).to(x.t)
+        self.lags = torch.cat([x.t.new_zeros(1), self.delays])
+        self.f = model.field
+        self.f_at_each = _over_rows(model.field, self.delays, self.x_T)
+
+    def solve(self, terminal: TerminalCost | None, rtol: float | None) -> Solution:
+        """Start from the terminal cost at T, and go back to the initial time."""
+        x_T = self.x_T.clone().requires_grad_()
+        g, g_x, g_theta = self.cost(terminal, x_T)
+        at_T = self.pack(_Unknowns(-g_x, g, 0 * self.delays, 0 * self.x_T, g_theta))
+        span = -self.x.t[[-1, 0]]
+        corners = -torch.cat([self.x.t, self.x.breakpoints])
+        dde = DDE(self.slope, self.delays)
+        return solve(dde, 0 * at_T, span, x0=at_T, rtol=rtol, breakpoints=corners.unique())
+
+    def slope(self, s: Tensor, z: Tensor, *z_ahead: Tensor) -> Tensor:
+        """The derivative in s of the packed unknowns. `z_ahead` holds them at each t + τ."""
+        t = -s
+        lam = self.unpack(z).lam
+
+        # Row 0 is for the time t, and the others are for each t + τ. A row holds x and every y.
+        start, T = self.x.t[[0, -1]]
+        times = (t + self.lags).clamp(max=T)
+        states = self.x((times[:, None] - self.lags).clamp(start, T))
+
+        now = states[0].requires_grad_()
+        with torch.enable_grad():
+            x_dot = self.f(t, *now.unbind())
+        f_now_lam, *f_theta_lams = _transposes_times(x_dot, lam, [now, *self.thetas])
+        f_x_lam = f_now_lam[0]
+        f_y_lam = f_now_lam[1:]  # This has a row for each delay, and so has the echo.
+        echo = self.echo(times[1:], states[1:], z_ahead) if z_ahead else f_y_lam
+        ell, l_x, l_thetas = self.cost(self.running, t, now[0].detach().requires_grad_())
+
+        lam_dot = textbook.equation_3(l_x, f_x_lam, echo.sum(0))
+        for_theta, for_tau, for_x0 = textbook.equation_4(
+            self.flatten(f_theta_lams), f_y_lam, echo, x_dot
+        )
+        # The paper's costs do not hold θ, but ours may.
+        for_theta = for_theta + self.flatten(l_thetas)
+        for_tau = for_tau.reshape(len(self.delays), lam.numel()).sum(1)
+        # The integral for x0 ends at τ. Ours runs on to T, and the echo takes the excess off again.
+        for_x0 = (for_x0 + echo).sum(0)
+        return self.pack(_Unknowns(-lam_dot, ell, for_tau, for_x0, [for_theta]))
+
+    def echo(self, times: Tensor, states: Tensor, z_ahead: Sequence[Tensor]) -> Tensor:
+        """The advanced term f_y(t + τ)ᵀ λ(t + τ) of each delay."""
+        lam_ahead = self.unpack(torch.stack(list(z_ahead))).lam
+        with torch.enable_grad():
+            f_ahead = self.f_at_each(times, *states.requires_grad_().unbind(1))
+        (products,) = _transposes_times(f_ahead, lam_ahead, [states])
+        # At the time t + τ_k only y_k looks back to t, and it is the entry k + 1 of row k.
+        return products.diagonal(1).movedim(-1, 0)
+
+    def cost(
+        self, function: Callable[..., Tensor] | None, *arguments: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """A cost, with its gradients in the state (its last argument) and in the parameters."""
+        with torch.enable_grad():
+            value = self.x_T.new_zeros(()) if function is None else function(*arguments)
+        if not torch.is_tensor(value) or value.numel() != 1:
+            raise ValueError(f"A cost must return one number as a tensor, not {value!r:.60}.")
+        one = torch.ones_like(value)
+        by_x, *by_thetas = _transposes_times(value, one, [arguments[-1], *self.thetas])
+        return value, by_x, by_thetas
+
+    def flatten(self, parts: Sequence[Tensor]) -> Tensor:
+        """The entries of any number of tensors, as one vector."""
+        vectors = [part.detach().reshape(-1).to(self.x_T) for part in parts]
+        return torch.cat([self.x_T.new_zeros(0), *vectors])
+
+    def pack(self, unknowns: _Unknowns) -> Tensor:
+        """The unknowns as one vector, which is the state of the solve."""
+        return self.flatten([*unknowns[:-1], *unknowns.theta])
+
+    def unpack(self, z: Tensor) -> _Unknowns:
+        """Undo `pack`, keeping any leading axes."""
+        shapes = [self.x_T.shape, torch.Size(), self.delays.shape, self.x_T.shape]
+        shapes += [theta.shape for theta in self.thetas]
+        pieces = z.split([shape.numel() for shape in shapes], -1)
+        lam, J, tau, x0, *theta = (
+            piece.reshape(z.shape[:-1] + shape) for piece, shape in zip(pieces, shapes, strict=True)
+        )
+        return _Unknowns(lam, J, tau, x0, theta)
 
 
 def _over_rows(field: Callable[..., Tensor], delays: Tensor, x: Tensor) -> Callable[..., Tensor]:
@@ -155,19 +228,19 @@ def _over_rows(field: Callable[..., Tensor], delays: Tensor, x: Tensor) -> Calla
         return torch.stack([field(*row) for row in zip(*stacks, strict=True)])
 
     if len(delays) > 1:
-        with contextlib.suppress(Exception):  # it branches on t, say
+        # Try the batch once. A field that branches on t, say, cannot take one.
+        with contextlib.suppress(Exception):
             torch.vmap(field)(delays, *x.expand(len(delays) + 1, len(delays), *x.shape))
             return torch.vmap(field)
     return one_by_one
 
 
-def _pull(pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Σ Jacobianᵀ · vector over (output, vector) pairs, for each of the inputs."""
-    pairs = [(output, vector.to(output)) for output, vector in pairs if output.requires_grad]
-    if not pairs or not inputs:
+def _transposes_times(output: Tensor, vector: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """(∂output/∂input)ᵀ · vector for each input, which is zero for one that the output ignores."""
+    if not output.requires_grad or not inputs:
         return [torch.zeros_like(tensor) for tensor in inputs]
-    outputs, vectors = zip(*pairs, strict=True)
-    return torch.autograd.grad(outputs, inputs, vectors, retain_graph=True, materialize_grads=True)
+    vector = vector.reshape(output.shape).to(output)
+    return torch.autograd.grad(output, inputs, vector, retain_graph=True, materialize_grads=True)
 
 
 def require_smooth(equation: Equation) -> None:
