@@ -1,4 +1,6 @@
+import re
 from datetime import datetime, time, timedelta
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
@@ -6,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nddekit import reader
 from nddekit.reader import read
 
 CLEAN = "date,count,temp\n2024-01-02,1200,20.5\n2024-01-13,980,-3.25\n2024-02-01,12500,\n"
@@ -58,6 +59,13 @@ SAME = {
     "units": CLEAN.replace("temp\n", "temp\n(day),(1),(°C)\n"),
     "empty rows": CLEAN.replace("\n", "\n,,\n\n"),
     "empty columns": "".join(f",{line},\n" for line in CLEAN.splitlines()),
+    "a rule under the names": CLEAN.replace("temp\n", "temp\n---,---,---\n"),
+    "rows commented out": CLEAN.replace("\n2024", "\n#2023-05-05,9,9\n2024") + "# 2025-01-01,9,9",
+    "comments about the names": "# Pond, north, May\n" + CLEAN.replace("p\n", "p\n# d,1,C\n"),
+    "a name commented, then a row": "# " + CLEAN.replace("temp\n", "temp\n# 2023-05-05,9,9\n"),
+    "spaces between thousands": GERMAN.replace("12500", "12 500"),
+    "spaces and decimal commas": GERMAN.replace("0;\n", "0;NA\n").replace(";", " "),
+    "exponents between tabs": CLEAN.replace(",", "\t").replace("20.5", "2.050E+01"),
     "totals and a note": CLEAN + "Total,14680,17.25\n\nCounted at noon\n",
     **{
         spelling: dated(spelling)
@@ -119,6 +127,16 @@ def test_ambiguity_is_named_and_an_option_settles_it(load, text, message, option
         ("t,x\n2023-02-29,1\n", "not in the calendar"),
         ("t,x\n1:00:00,1\nnoon,2\n2:00:00,3\n", "Line 3.*h:mm:ss"),
         ("x,x\n0,1\n", "two columns 'x'"),
+        ("t,x\n0,1\n1,2,5\n2,3\n", "Line 3.*beyond the last name"),
+        ("t x y\n0 1.0 5.0\n1  6.0\n", "Line 3 has 2 cells.*Write NA"),
+        (
+            "site t x\nnorth pond 0 1\nsouth 1 2\nsouth 2 3\n",
+            "Line 3 has 3 cells between spaces, and line 2 has 4",
+        ),
+        ('t,x,note\n0,1,"\n1,2,"\n2,3,dry\n', "Line 2 has an open quote"),
+        ('t,x,note\n0,1,"wet\n1,2,dry\n', "Line 2 has an open quote"),
+        ("t,x\n0,1\n1,2\n\nt,y\n0,3\n", "Line 5.*'t' is not a number"),
+        ("t,x\n2024-03-31 1:30 CET,1\n2024-03-31 3:30 CEST,2\n", "Line 3.*zone as an offset"),
     ],
 )
 def test_a_faulty_file_gets_a_message_that_names_the_cause(load, text, message):
@@ -207,11 +225,10 @@ def test_a_workbook_passes_midnight(tmp_path, cells):
     assert list(read(tmp_path / "a.xlsx")["time"] / timedelta(hours=1)) == [23, 25.5]
 
 
-LONG = "t;x\n" + "".join(f"{i};{i % 7},5\n" for i in range(5 * reader.SAMPLE))
+LONG = "t;x\n" + "".join(f"{i};{i % 7},5\n" for i in range(2500))
 
 
-def test_plain_numbers_are_not_converted_cell_by_cell(load, monkeypatch):
-    monkeypatch.delattr(reader, "_numbers")
+def test_a_row_of_gaps_keeps_its_place_and_an_empty_row_does_not(load):
     table = load(LONG + "\nNA;NA\n;\n9;0,25\n")
     np.testing.assert_array_equal(table.tail(3), [[2499, 0.5], [np.nan, np.nan], [9, 0.25]])
 
@@ -239,6 +256,98 @@ def test_another_encoding_is_an_option(load):
     assert list(load("t;°C\n0;1,5\n", encoding="cp1252")["°c"]) == [1.5]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_wrong_encoding_names_the_fix(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("t;°C\n0;1,5\n", encoding=encoding)
+    with pytest.raises(UnicodeDecodeError, match=f"CSV UTF-8.*encoding=.*{encoding}"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("day", ["2024-03-14", "14/03/2024", "14 Mar 2024"])
+@pytest.mark.parametrize(
+    ("zone", "hour"),
+    [(" +0100", 12), (" -05", 18), ("+01:00", 12), (" GMT+1", 12), (" UTC", 13), (" CET", 13)],
+)
+def test_a_time_zone_stays_with_its_time(load, day, zone, hour):
+    table = load(f"time,pulse\n{day} 13:01:30{zone},61\n{day} 13:02:30{zone},62\n")
+    assert table.iloc[0].to_dict() == {"time": datetime(2024, 3, 14, hour, 1, 30), "pulse": 61}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time (s)  wet mass  y\n0                   5\n1         1.5       6\n2         10.5\n",
+        "time (s)  wet mass  y\n       0            5\n       1       1.5  6\n       2      10.5\n",
+    ],
+    ids=["left", "right"],
+)
+def test_a_blank_in_aligned_text_shifts_nothing(load, text):
+    table = load(text)
+    assert list(table.columns) == ["time (s)", "wet mass", "y"]
+    np.testing.assert_array_equal(table, [[0, np.nan, 5], [1, 1.5, 6], [2, 10.5, np.nan]])
+
+
+def test_a_hash_that_begins_no_comment(load):
+    assert load("id,x\n#1,0.5\n#2,0.7\n")["x"].tolist() == [0.5, 0.7]
+    assert load("t,x\n#N/A,1\n#DIV/0!,2\n3,4\n")["x"].tolist() == [1, 2, 4]
+
+
+def test_export_details_above_a_column_of_labels(load):
+    table = load("Rate,10\nsite,t,x\nnorth,0,1\n")
+    assert table.to_dict("list") == {"site": ["north"], "t": [0], "x": [1]}
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def workbook(hidden=(), **sheets):
+        book = pytest.importorskip("openpyxl").Workbook()
+        book.remove(book.active)
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            sheet.sheet_state = "hidden" if name in hidden else "visible"
+            for row in rows:
+                sheet.append(row)
+        book.active = len(sheets) - 1
+        book.save(tmp_path / "a.xlsx")
+        return tmp_path / "a.xlsx"
+
+    return workbook
+
+
+TABLE = [["t", "x"], [0, 7], [1, 8]]
+
+
+def test_a_hidden_sheet_is_read_only_by_name(workbook):
+    path = workbook(hidden=["Old"], Old=[["t", "x"], [0, -1], [1, -1]], New=TABLE)
+    assert list(read(path)["x"]) == list(read(path, sheet=0)["x"]) == [7, 8]
+    assert list(read(path, sheet="Old")["x"]) == [-1, -1]
+    with pytest.raises(ValueError, match="Did you mean 'New'"):
+        read(path, sheet="Neww")
+
+
+@pytest.mark.parametrize("notes", [[], [["Read me"]], [["Rate", 10], ["Gain", 2], ["Run", 3]]])
+def test_a_first_sheet_of_notes_names_the_other_sheets(workbook, notes):
+    with pytest.raises(ValueError, match=r"'Notes'.*sheet=.*\['Pond'\]"):
+        read(workbook(Notes=notes, Pond=TABLE, Empty=[]))
+
+
+def test_a_formula_gives_its_stored_value_or_is_refused(workbook, tmp_path):
+    path = workbook(Pond=[*TABLE, [2, "=B3+1"]])
+    with pytest.raises(ValueError, match=r"B4 of sheet 'Pond'.*no stored value.*save it again"):
+        read(path)
+    with ZipFile(path) as old, ZipFile(tmp_path / "saved.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"</f><v ?(/>|></v>)", b"</f><v>9</v>", old.read(name)))
+    assert list(read(tmp_path / "saved.xlsx")["x"]) == [7, 8, 9]
+
+
+@pytest.mark.parametrize("name", ["a.xls", "a.ods", "a.xlsx"])
+def test_a_workbook_that_cannot_be_opened_says_how_to_save_it(tmp_path, name):
+    (tmp_path / name).write_bytes(b"\xd0\xcf\x11\xe0")
+    with pytest.raises(ValueError, match=r"Save .* as \.xlsx or as CSV"):
+        read(tmp_path / name)
+
+
 def test_a_workbook_reads_like_the_text_file(tmp_path):
     book = pytest.importorskip("openpyxl").Workbook()
     book.active.append(["Read me first"])
@@ -255,10 +364,10 @@ def test_a_workbook_reads_like_the_text_file(tmp_path):
         read(tmp_path / "a.XLSX")
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_CELLS"])
+@pytest.mark.parametrize("limit", ["table.MAX_BYTES", "cells.MAX_CELLS"])
 def test_a_file_past_the_limit_is_refused(load, monkeypatch, limit):
-    monkeypatch.setattr(reader, limit, 10)
-    with pytest.raises(ValueError, match="the limit is 10"):
+    monkeypatch.setattr(f"nddekit.reader.{limit}", 5)
+    with pytest.raises(ValueError, match="the limit is 5"):
         load(CLEAN)
 
 
