@@ -1,4 +1,6 @@
 import hashlib
+import re
+import socket
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -51,17 +53,41 @@ def test_a_filled_cache_needs_no_server_and_no_writing(served, tmp_path):
     cache.chmod(0o755)
 
 
-def test_a_changed_file_is_refused_and_not_kept(served):
-    (served / "blowflies.csv").write_text("day;count;set\n0;11;1\n")
-    with pytest.raises(ValueError, match="SHA256"):
+def failure(capfd):
+    """What a notebook shows when the blowflies cannot be had. Nothing else may be printed."""
+    with pytest.raises(OSError) as caught:
         datasets.blowflies()
+    assert "Downloading" not in capfd.readouterr().err
+    (shown,) = caught.value._render_traceback_()  # IPython's hook
+    assert re.search(r"Save http://127\.0\.0\.1\S+\nas \S+blowflies\.csv, and run", shown)
+    assert shown.count("\n") == 2
+    return shown
+
+
+def test_a_page_that_is_not_the_file_is_refused_and_not_kept(served, capfd):
+    (served / "blowflies.csv").write_bytes(b"<html>Sign in to use this network</html>")
+    assert "not that file" in failure(capfd)
     assert "blowflies.csv" in datasets.missing()
 
 
-def test_a_failed_download_says_how_to_get_the_file(served):
+def test_a_file_that_the_server_lacks(served, capfd):
     (served / "blowflies.csv").unlink()
-    with pytest.raises(OSError, match=r"Save http://127\.0\.0\.1.*NDDEKIT_DATA"):
-        datasets.blowflies()
+    assert "refused" in failure(capfd)
+
+
+def test_offline(served, monkeypatch, capfd):
+    with socket.socket() as deaf:  # it holds a port, and does not listen
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}/blowflies.csv"
+        monkeypatch.setitem(datasets._SOURCES, "blowflies.csv", (address, "0" * 64))
+        assert "could not be reached" in failure(capfd)
+
+
+def test_a_page_saved_by_hand_in_place_of_the_file(served, tmp_path, capfd):
+    (served / "blowflies.csv").unlink()
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "blowflies.csv").write_bytes(b"<html></html>")
+    assert "copy that you have differs" in failure(capfd)
 
 
 def test_an_unknown_experiment_is_an_error():

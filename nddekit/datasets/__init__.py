@@ -5,6 +5,9 @@ cache folder, which the environment variable ``NDDEKIT_DATA`` overrides. It may 
 filled.
 """
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -27,6 +30,13 @@ _SOURCES = {  # file: (address, SHA-256)
         "f3370c07bde8546ce5e3205c0e61e32a0b4cb422ffd3d54a4c23f8a80857b731",
     ),
 }
+
+
+class DownloadError(OSError):
+    """A data set could not be fetched. A notebook shows the message without a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
 
 
 def lynx() -> pd.DataFrame:
@@ -105,9 +115,29 @@ def _cache() -> pooch.Pooch:
 def _fetch(name: str) -> Path:
     cache = _cache()
     try:
-        return Path(cache.fetch(name))
-    except OSError as error:
-        raise OSError(
-            f"Could not download {name} into {cache.abspath} ({error}). Save {cache.get_url(name)} "
-            "there yourself, or point NDDEKIT_DATA at a folder that holds it or can be written."
-        ) from error
+        with _quiet():
+            return Path(cache.fetch(name))
+    except ValueError:  # how pooch reports a wrong hash
+        cause = "what arrived is not that file (a sign-in page, perhaps)"
+    except PermissionError:
+        cause = "its folder cannot be written (NDDEKIT_DATA names another)"
+    except OSError:
+        cause = "the server could not be reached, or refused"
+    path = cache.abspath / name
+    there = "The copy that you have differs from the original. " if path.exists() else ""
+    raise DownloadError(
+        f"{there}Could not download {name}: {cause}.\n"
+        f"Save {cache.get_url(name)}\nas {path}, and run this again."
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without pooch's report of each download, which would stand above our own message."""
+    logger = pooch.get_logger()
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
