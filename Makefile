@@ -18,11 +18,13 @@ test: setup
 
 # Builds the environment, then compiles the solver unless its cache is warm.
 setup: .venv/installed
+	@echo "Preparing the solver. The first time, it is compiled, which takes about half a minute."
 	@$(RUN) -c "import nddekit as nk; nk.solve(nk.systems.logistic(), 2.0, [0, 1])"
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(RUN) -m pip install --quiet -r requirements.txt
+	@echo "Installing. On Linux, PyTorch with CUDA is several GB; the README shows a smaller way."
+	$(RUN) -m pip install -r requirements.txt
 	touch $@
 
 notebooks: setup
@@ -32,5 +34,5 @@ figures: setup
 	$(RUN) -m figures.make
 
 benchmarks: setup
-	$(RUN) -m pip install --quiet -r requirements.txt -e ".[peers]"
+	$(RUN) -m pip install -r requirements.txt -e ".[peers]"
 	set -e; for name in solver network widgets fit stability first_use growth; do $(RUN) -m benchmarks.$$name; done

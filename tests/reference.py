@@ -9,7 +9,8 @@ import torch
 import nddekit as nk
 
 CASES = {
-    case["name"]: case for case in json.loads(Path(__file__).with_name("cases.json").read_text())
+    case["name"]: case
+    for case in json.loads(Path(__file__).with_name("cases.json").read_text(encoding="utf-8"))
 }
 
 

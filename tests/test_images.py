@@ -26,7 +26,7 @@ def command(tmp_path):
 
 
 def losses(arguments):
-    (run,) = json.loads(Path(arguments[-1]).read_text())["runs"]
+    (run,) = json.loads(Path(arguments[-1]).read_text(encoding="utf-8"))["runs"]
     return run["train_loss"] + run["test_loss"]
 
 

@@ -34,7 +34,7 @@ def server(home: Path) -> Iterator[dict]:
     for name, values in SETTINGS.items():
         file = home / f".settings/@jupyterlab/{name}.jupyterlab-settings"
         file.parent.mkdir(parents=True)
-        file.write_text(json.dumps(values))
+        file.write_text(json.dumps(values), encoding="utf-8")
     environment = os.environ | {
         "JUPYTER_TOKEN": secrets.token_hex(16),
         "JUPYTER_RUNTIME_DIR": str(home / ".runtime"),
@@ -57,11 +57,11 @@ def server(home: Path) -> Iterator[dict]:
     try:
         deadline = time.monotonic() + 120
         info = home / f".runtime/jpserver-{process.pid}.json"
-        while not (info.exists() and info.read_text().rstrip().endswith("}")):
+        while not (info.exists() and info.read_text(encoding="utf-8").rstrip().endswith("}")):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
+                raise RuntimeError(f"JupyterLab did not start:\n{log.read_text(encoding='utf-8')}")
             time.sleep(0.1)
-        yield json.loads(info.read_text())
+        yield json.loads(info.read_text(encoding="utf-8"))
     finally:
         process.terminate()
         process.wait()
