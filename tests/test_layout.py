@@ -15,6 +15,7 @@ LAYERS = [
     "exercises fitting layers reader stability training",
     "datasets plots",
     "widgets",
+    "answers",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
 

@@ -30,7 +30,7 @@ def run(path: Path) -> None:
         cell.metadata = {key: cell.metadata[key] for key in ["tags"] if key in cell.metadata}
         if cell.cell_type == "code":
             cell.outputs = [out for out in cell.outputs if out.get("data") != {}]  # progress bars
-            if cell.source.startswith("# Check"):
+            if cell.source.startswith("# Check") and "answers." not in cell.source:
                 cell.metadata["jupyter"] = {"source_hidden": True}
     nbformat.write(notebook, path)
 
