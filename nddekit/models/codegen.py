@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from .gauges import find_gauges
 from .listing import Listing
 from .lowering import PARAMETER_ROW, Lowered, T
 from .machine import Assembler, MachineCode, load
@@ -27,10 +28,14 @@ class Compiled(NamedTuple):
     function: MachineCode
     job_start: np.ndarray  # where each job's entries begin
     entries: np.ndarray  # by nonzero: the output, and the row and column of its variable
+    gauge_kinds: list[int]
 
 
 def compile_model(lowered: Lowered) -> Compiled:
-    """One function whose job 0 is f and whose job 1 + j is α_j, each with its sparse Jacobian."""
+    """One function whose job 0 is f and whose job 1 + j is α_j, each with its sparse Jacobian.
+
+    A last job gives the gauges' arguments, with no Jacobian.
+    """
     listing = Listing(lowered.places)
     jobs: list[list[str]] = []
     entries: list[tuple[int, int, int]] = []
@@ -45,11 +50,15 @@ def compile_model(lowered: Lowered) -> Compiled:
                 entries.append((row, *lowered.places[place]))
         jobs.append(_job(lowered, listing, len(jobs), results, slopes))
         job_start.append(len(entries))
+    gauges = find_gauges(lowered)
+    arguments = [listing.record(gauge.argument) for gauge in gauges]
+    jobs.append(_job(lowered, listing, len(jobs), arguments, []))
     cases = " ".join(f"i64 {job}, label %job{job}" for job in range(len(jobs)))
     body = [f"switch i64 %job, label %end [{cases}]", "end:", "ret void"]
     body += [line for job in jobs for line in job]
     pattern = np.array(entries, dtype=np.int64).reshape(-1, 3)
-    return Compiled(MachineCode(_ARGUMENTS, body), np.array(job_start), pattern)
+    kinds = [gauge.kind for gauge in gauges]
+    return Compiled(MachineCode(_ARGUMENTS, body), np.array(job_start), pattern, kinds)
 
 
 def _job(

@@ -1,7 +1,7 @@
 """Turning every kind of history into piecewise polynomials that gradients flow back through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,11 @@ from torch import Tensor
 from nddekit.arrays import as_array, as_tensor
 from nddekit.engine.tableaus import TERMS
 from nddekit.engine.work import SMOOTH
-from nddekit.models.pieces import EARLIEST, LEVEL, POINTS, QUARTIC, Past
+from nddekit.models.pieces import EARLIEST, LEVEL, Past
 from nddekit.models.series import Series
 
-from .capture import Watcher
+from .sampling import find_knots, fit_quartics, follow_gradient
 from .solution import Solution
-
-MAX_PIECES = 8192
-# From the values at all the points to the quartic's error at those that test it.
-_MISFIT = np.eye(len(POINTS))[1::2].copy()
-_MISFIT[:, ::2] -= np.vander(POINTS[1::2], TERMS, increasing=True) @ QUARTIC
-
-Function = Callable[[Tensor], Tensor]
 
 
 def as_past(
@@ -51,9 +44,9 @@ def as_past(
     start = function(torch.tensor([t0], dtype=torch.float64))[0]
     if not reach > 1e-9 * abs(t0):
         reach = 1e-8 * abs(t0) + 1e-300
-    knots = _resolve(function, np.linspace(t0 - reach, t0, 9), 0.01 * rtol)
-    knots, level = _resolve_gradient(function, knots, rtol)
-    past = _fit(function, knots, level if adaptive else SMOOTH, start.shape, rtol)
+    knots = find_knots(function, t0 - reach, t0, 0.01 * rtol)
+    knots, level = follow_gradient(function, knots, rtol)
+    past = fit_quartics(function, knots, level if adaptive else SMOOTH, rtol)
     past.table[0, EARLIEST] = t0 - reach * (1 + 1e-9)
     return past.jumping_to(start)
 
@@ -96,11 +89,9 @@ def _continue(earlier: Solution, t0: float, reach: float, rtol: float, adaptive:
         inside = (mesh > far + 1e-9 * (t0 - far)) & (mesh < t0 - 1e-9 * (t0 - far))
         knots = np.concatenate([[far], mesh[inside], [t0]])
         if not run.one_mesh:
-            knots = _resolve(earlier, knots, 0.1 * rtol)
-        knots, level = (
-            (knots, SMOOTH) if run.settings.dt else _resolve_gradient(earlier, knots, rtol)
-        )
-        past = _fit(earlier, knots, level if adaptive else SMOOTH, earlier.x.shape[1:], math.inf)
+            knots = find_knots(earlier, far, t0, 0.1 * rtol)
+        knots, level = (knots, SMOOTH) if run.settings.dt else follow_gradient(earlier, knots, rtol)
+        past = fit_quartics(earlier, knots, level if adaptive else SMOOTH, math.inf)
         past.table[1:][np.isin(knots[1:], mesh[rough]), LEVEL] = min(level, 2)
         past.table[-1, LEVEL] = 1
         if t0 - reach > begin:
@@ -116,89 +107,3 @@ def _continue(earlier: Solution, t0: float, reach: float, rtol: float, adaptive:
     old = old.reshape(len(old), TERMS, *[1] * (start.ndim + 2 - old.ndim), *old.shape[2:])
     coef = torch.cat([old.expand(-1, -1, *start.shape), past.coef])
     return Past(np.vstack([before.table[:-1], past.table]), coef, start)
-
-
-def _sample(function: Function, left: np.ndarray, right: np.ndarray, points: np.ndarray) -> Tensor:
-    """The function at the points of each piece, as (pieces, points, numbers)."""
-    times = left[:, None] + (right - left)[:, None] * points
-    return function(torch.from_numpy(times.ravel())).reshape(*times.shape, -1)
-
-
-def _fit(function: Function, knots: np.ndarray, level: int, shape: torch.Size, rtol: float) -> Past:
-    """Quartics between the knots. Neighbours that do not meet make a breakpoint."""
-    values = _sample(function, knots[:-1], knots[1:], POINTS[::2])
-    coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])
-    coef = torch.cat([coef[:, :1] + values[:, :1], coef[:, 1:]], 1)
-    levels = np.full(len(knots), level)
-    if rtol < math.inf:
-        terms = as_array(coef)
-        gap = abs(terms[:-1].sum(1) - terms[1:, 0])
-        least = max(rtol, 100 * torch.finfo(coef.dtype).eps) * abs(terms[:, 0]).max(0)
-        levels[1:-1][(gap > least).any(1)] = 0
-    coef = coef.reshape(len(coef), TERMS, *shape)
-    return Past.between(knots, coef, coef[-1].sum(0), levels)
-
-
-def _resolve(function: Function, knots: np.ndarray, tolerance: float) -> np.ndarray:
-    """Add knots until quartics match the function, with one at each of its jumps."""
-    for bound in (tolerance, max(tolerance, 1e-5)):  # the second, for float32 work inside it
-        finer, jumps = _bisect(function, knots, bound)
-        if len(jumps):
-            finer, _ = _bisect(function, np.union1d(knots, jumps), bound)
-        if len(finer) <= MAX_PIECES:
-            return finer
-    raise ValueError(
-        f"The history is too rough to follow with {MAX_PIECES} polynomials. It must be a smooth "
-        "function of time that draws no random numbers. Give samples as an nk.Series."
-    )
-
-
-@torch.no_grad()
-def _bisect(function: Function, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray, Any]:
-    left, right, scale, jumps = knots[:-1], knots[1:], 0.0, []
-    sliver = max(1e-11 * (knots[-1] - knots[0]), 1e-14 * abs(knots).max())
-    while len(left) and len(knots) <= MAX_PIECES:
-        samples = _sample(function, left, right, POINTS)
-        values, eps = as_array(samples), torch.finfo(samples.dtype).eps
-        if not np.isfinite(values).all():
-            where = left[np.argmin(np.isfinite(values).all((1, 2)))]
-            raise ValueError(f"The history is NaN or infinite near t = {where:g}.")
-        scale = np.maximum(scale, abs(values).max((0, 1)))
-        rounding = 20 * eps * np.max(scale)
-        steepness = np.ptp(values, axis=1) / (right - left)[:, None]  # times are rounded too
-        allowed = tolerance * scale + rounding + 1e-15 * abs(left)[:, None] * steepness
-        bad = (abs(_MISFIT @ values).max(1) > allowed).any(1)
-        middle, narrow = (left + right) / 2, right - left < sliver
-        jumps.extend(middle[bad & narrow])
-        split = bad & ~narrow
-        knots = np.append(knots, middle[split])
-        left, right = np.append(left[split], middle[split]), np.append(middle[split], right[split])
-    return np.sort(knots), jumps
-
-
-def _resolve_gradient(function: Function, knots: np.ndarray, rtol: float) -> tuple[np.ndarray, int]:
-    """Halve the pieces until they also follow the function's derivatives in its parameters.
-
-    Those can be far rougher than the function: take b sin(ws) at b = 0. Step control cannot
-    see them, so the knots get a level that makes steps stop on them.
-    """
-    watcher, level = Watcher(function), SMOOTH
-    while torch.is_grad_enabled() and len(knots) <= MAX_PIECES // 2:
-        values = _sample(watcher, knots[:-1], knots[1:], POINTS)
-        if not values.requires_grad:
-            break
-        level = min(level, 4)
-        misfit = values.new_tensor(_MISFIT) @ values
-        weights = np.random.default_rng(0).normal(size=misfit.shape) * np.diff(knots)[:, None, None]
-        errors, sizes = (
-            torch.autograd.grad(part, watcher.leaves, values.new_tensor(weights), retain_graph=True)
-            for part in (misfit, values[:, 1::2])
-        )
-        bound = 100 * max(rtol, 10 * torch.finfo(values.dtype).eps)
-        floor = 1e-3 * max(size.norm().item() for size in sizes)
-        if not any(
-            e.norm() > bound * (s.norm() + floor) for e, s in zip(errors, sizes, strict=True)
-        ):
-            break
-        knots, level = np.union1d(knots, (knots[:-1] + knots[1:]) / 2), 1
-    return knots, level

@@ -1,0 +1,89 @@
+"""The quantities that show how fast an equation changes with time.
+
+Error control sees f only at a step's stages, so a pulse between two stages would go unnoticed.
+But each elementary function has a scale of its own: sin(u) can hide nothing while u moves by a
+radian or so. So the engine watches the argument of every function of time, and shortens a step
+in which one of them moves too far. `nddekit.engine.resolution` has the rules.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import sympy
+
+from nddekit.engine.resolution import PHASE, RATIO, TRANSITION
+
+from .lowering import Lowered, T
+from .rewriting import Larger, Power, Select, Step
+
+KINDS = {
+    **dict.fromkeys(["sin", "cos", "tan"], PHASE),
+    **dict.fromkeys(["exp", "expm1", "sinh", "cosh", "tanh", "asinh"], TRANSITION),
+    **dict.fromkeys(["atan", "erf", "erfc"], TRANSITION),
+    "log": RATIO,
+}
+
+
+class Gauge(NamedTuple):
+    """The argument of a function, and which kind of scale that function has."""
+
+    argument: sympy.Expr
+    kind: int
+
+
+def find_gauges(lowered: Lowered) -> list[Gauge]:
+    """The gauges of all that depends on time in f, and of all that a lookup's time depends on."""
+    clocks = _clocks(lowered)
+    moving = {T} | {place for place, (row, _) in lowered.places.items() if row >= 0}
+    found = [gauge for rate in lowered.rhs for gauge in _inside(rate, clocks)]
+    found += [gauge for lookup in lowered.lookups for gauge in _inside(lookup.time, moving)]
+    return list(dict.fromkeys(found))
+
+
+def _clocks(lowered: Lowered) -> set[sympy.Symbol]:
+    """Time, the measured inputs, and the states that only count time, as c' = 1 does."""
+    clocks = {T}
+    for place, (row, column) in lowered.places.items():
+        if row == 0:
+            drivers = lowered.rhs[column].free_symbols - {T}
+            if all(lowered.places[driver][0] < 0 for driver in drivers):
+                clocks.add(place)
+        elif row > 0 and lowered.lookups[row - 1].source in lowered.traced.inputs:
+            clocks.add(place)
+    return clocks
+
+
+def _inside(e: sympy.Expr, moving: set[sympy.Symbol]) -> Iterator[Gauge]:
+    """The gauges of the functions in e whose arguments hold a moving symbol."""
+    if moving.isdisjoint(e.free_symbols):
+        return
+    if isinstance(e, Select) and not isinstance(e, Larger):
+        yield from _in_branches(e, moving)
+    elif e.is_Pow or isinstance(e, Power):
+        yield from _in_power(*e.args, moving)
+    else:
+        for part in e.args:
+            yield from _inside(part, moving)
+        if type(e).__name__ in KINDS and (e.args[0] != T or KINDS[type(e).__name__] != RATIO):
+            yield Gauge(e.args[0], KINDS[type(e).__name__])
+
+
+def _in_branches(e: Select, moving: set[sympy.Symbol]) -> Iterator[Gauge]:
+    """A branch's gauges stand still while the other branch is taken."""
+    switch, taken, otherwise = e.args
+    for argument, kind in _inside(taken, moving):
+        yield Gauge(Select(switch, argument, 1), kind)
+    for argument, kind in _inside(otherwise, moving):
+        yield Gauge(Select(switch, 1, argument), kind)
+
+
+def _in_power(base: sympy.Expr, n: sympy.Expr, moving: set[sympy.Symbol]) -> Iterator[Gauge]:
+    yield from _inside(n, moving)
+    if not moving.isdisjoint(n.free_symbols):
+        yield Gauge(n * sympy.log(base), TRANSITION)
+    # The peaks of cos(u)ⁿ are about √n times as narrow as those of cos(u).
+    sharpness = (1 + n**2) ** 0.25 if moving.isdisjoint(n.free_symbols) else 1
+    for argument, kind in _inside(base, moving):
+        yield Gauge(argument * sharpness if kind == PHASE else argument, kind)
+    if base != T and not n.is_positive and not moving.isdisjoint(base.free_symbols):
+        yield Gauge(base if n.is_number else Select(Step(-n), base, 1), RATIO)

@@ -1,0 +1,203 @@
+"""Following a function of time with quartics, so that the engine can read it as a history."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.arrays import as_array
+from nddekit.engine.tableaus import TERMS
+from nddekit.engine.work import SMOOTH
+from nddekit.models.pieces import POINTS, QUARTIC, Past
+
+from .capture import Watcher
+
+Function = Callable[[Tensor], Tensor]  # from n times to (n, *shape)
+
+MAX_PIECES = 8192
+FIRST_PIECES = 8
+# A function is first scanned at this many times, so that a narrow bump is noticed. One with a
+# large state is scanned more coarsely, to keep to SCAN_NUMBERS in all.
+SCAN_POINTS = 4096
+SCAN_NUMBERS = 1_000_000
+FLOAT32_TOLERANCE = 1e-5  # the best that a function can do if it works in float32 inside
+ROUNDING_UNITS = 20  # how far rounding alone may put a quartic from the function
+GRADIENT_SLACK = 100  # the tolerance of the derivatives in the parameters, over rtol
+
+# From the values at all the points to the quartic's error at those that test it.
+MISFIT = np.eye(len(POINTS))[1::2].copy()
+MISFIT[:, ::2] -= np.vander(POINTS[1::2], TERMS, increasing=True) @ QUARTIC
+
+
+def find_knots(function: Function, first: float, last: float, tolerance: float) -> np.ndarray:
+    """Knots from first to last, between which quartics match the function to the tolerance.
+
+    There is a knot at each jump, and at each end of a stretch where the function is undefined.
+    """
+    scan = _Scan(function, first, last)
+    for bound in (tolerance, max(tolerance, FLOAT32_TOLERANCE)):
+        knots = _bisect(scan, np.linspace(first, last, FIRST_PIECES + 1), bound)
+        while len(knots) <= MAX_PIECES and len(missed := scan.missed_by(knots, bound)):
+            knots = _bisect(scan, np.union1d(knots, missed), bound)
+        if len(knots) <= MAX_PIECES:
+            return knots
+    raise ValueError(
+        f"The history is too rough to follow with {MAX_PIECES} polynomials. It must be a smooth "
+        "function of time that draws no random numbers. Give samples as an nk.Series."
+    )
+
+
+def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float) -> Past:
+    """Quartics between the knots, with the function's gradients. Each knot gets the `level`.
+
+    Neighbours that do not meet to within rtol make a jump. A piece on which the function is
+    undefined is NaN, which matters only if the equation reads it.
+    """
+    values = _values(function, knots[:-1], knots[1:], POINTS[::2])
+    shape = values.shape[2:]
+    defined = _defined(values)
+    if not defined.all():  # sample again without those pieces, or their NaN would reach a gradient
+        values = values.new_full(values.shape, math.nan)
+        if defined.any():
+            values[defined] = _values(
+                function, knots[:-1][defined], knots[1:][defined], POINTS[::2]
+            )
+    values = values.reshape(len(values), TERMS, -1)
+    coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])
+    coef = torch.cat([coef[:, :1] + values[:, :1], coef[:, 1:]], 1)
+
+    levels = np.full(len(knots), level)
+    terms = as_array(coef)
+    gap = abs(terms[:-1].sum(1) - terms[1:, 0])
+    size = abs(terms[defined, 0]).max(0, initial=0)
+    with np.errstate(invalid="ignore"):
+        jumps = (gap > max(rtol, 100 * torch.finfo(coef.dtype).eps) * size).any(1)
+    levels[1:-1][jumps | (defined[1:] != defined[:-1])] = 0
+    coef = coef.reshape(len(coef), TERMS, *shape)
+    return Past.between(knots, coef, coef[-1].sum(0), levels)
+
+
+def follow_gradient(function: Function, knots: np.ndarray, rtol: float) -> tuple[np.ndarray, int]:
+    """Halve the pieces until they also follow the function's derivatives in its parameters.
+
+    Those can be far rougher than the function: take b sin(ws) at b = 0. Step control cannot
+    see them, so this also returns a level for the knots that makes steps stop on them.
+    """
+    watcher = Watcher(function)
+    level = SMOOTH
+    while torch.is_grad_enabled() and len(knots) <= MAX_PIECES // 2:
+        left, right = knots[:-1], knots[1:]
+        values = _values(watcher, left, right, POINTS)
+        defined = _defined(values)
+        if not (values.requires_grad and defined.any()):
+            break
+        if not defined.all():
+            values = _values(watcher, left[defined], right[defined], POINTS)
+        level = min(level, TERMS - 1)
+        if _follows_gradient(values, (right - left)[defined], watcher.leaves, rtol):
+            break
+        knots = np.union1d(knots, (left + right) / 2)
+        level = 1
+    return knots, level
+
+
+def _follows_gradient(values: Tensor, width: np.ndarray, leaves: list[Tensor], rtol: float) -> bool:
+    """Whether a random sum of the quartics' errors has a gradient that is small enough."""
+    values = values.reshape(len(values), len(POINTS), -1)
+    misfit = values.new_tensor(MISFIT) @ values
+    random = np.random.default_rng(0).normal(size=misfit.shape)
+    weights = values.new_tensor(random * width[:, None, None])
+    errors = torch.autograd.grad(misfit, leaves, weights, retain_graph=True)
+    sizes = torch.autograd.grad(values[:, 1::2], leaves, weights, retain_graph=True)
+    bound = GRADIENT_SLACK * max(rtol, 10 * torch.finfo(values.dtype).eps)
+    floor = 1e-3 * max(size.norm().item() for size in sizes)
+    pairs = zip(errors, sizes, strict=True)
+    return not any(error.norm() > bound * (size.norm() + floor) for error, size in pairs)
+
+
+def _values(function: Function, left: np.ndarray, right: np.ndarray, points: np.ndarray) -> Tensor:
+    """The function at the points of each piece, as (pieces, points, *shape)."""
+    times = left[:, None] + (right - left)[:, None] * points
+    return function(torch.from_numpy(times.ravel())).unflatten(0, times.shape)
+
+
+def _defined(values: Tensor) -> np.ndarray:
+    """Whether all of each piece's values are finite."""
+    return np.isfinite(values.numpy(force=True)).reshape(len(values), -1).all(1)
+
+
+class _Scan:
+    """A function's values on a fine, even grid. They set its scale, and they find its bumps."""
+
+    @torch.no_grad()
+    def __init__(self, function: Function, first: float, last: float) -> None:
+        self.function = function
+        probe = function(torch.tensor([last], dtype=torch.float64))
+        self.eps = torch.finfo(probe.dtype).eps
+        count = int(np.clip(SCAN_NUMBERS // max(probe.numel(), 1), 64, SCAN_POINTS))
+        self.times = first + (last - first) * (np.arange(count) + 0.5) / count
+        self.values = as_array(function(torch.from_numpy(self.times))).reshape(count, -1)
+        self.scale = np.where(np.isfinite(self.values), abs(self.values), 0).mean(0)
+        # A piece this narrow is not split. If a quartic still misses, the function jumps in it.
+        self.sliver = max(1e-11 * (last - first), 1e-14 * abs(first), 1e-14 * abs(last))
+
+    @torch.no_grad()
+    def on_pieces(self, left: np.ndarray, right: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The function's values as (pieces, points, numbers)."""
+        values = as_array(_values(self.function, left, right, points))
+        return values.reshape(len(left), len(points), -1)
+
+    def allowed(
+        self, values: np.ndarray, left: np.ndarray, right: np.ndarray, tolerance: float
+    ) -> np.ndarray:
+        """How far each piece's quartic may be from the function, as (pieces, numbers)."""
+        size = np.maximum(self.scale, abs(values).max(1))
+        rounding = ROUNDING_UNITS * self.eps * size
+        steepness = np.ptp(values, axis=1) / (right - left)[:, None]
+        rounded_times = 1e-15 * abs(left)[:, None] * steepness
+        return tolerance * size + rounding + rounded_times
+
+    @np.errstate(all="ignore")
+    def missed_by(self, knots: np.ndarray, tolerance: float) -> np.ndarray:
+        """For each piece whose quartic is far from the scan, the time at which it is furthest."""
+        left, right = knots[:-1], knots[1:]
+        values = self.on_pieces(left, right, POINTS[::2])
+        piece = np.searchsorted(left, self.times, side="right") - 1
+        theta = (self.times - left[piece]) / (right - left)[piece]
+        powers = np.vander(theta, TERMS, increasing=True)
+        quartics = np.einsum("sr,srn->sn", powers, (QUARTIC @ values)[piece])
+        # Between its test points a quartic may be a few times worse with nothing amiss.
+        allowed = 10 * self.allowed(values, left, right, tolerance)[piece]
+        excess = (abs(quartics - self.values) - allowed).max(1)
+        missed = np.flatnonzero((excess > 0) & ((right - left)[piece] > 2 * self.sliver))
+        missed = missed[np.argsort(-excess[missed])]
+        _, furthest = np.unique(piece[missed], return_index=True)
+        return np.setdiff1d(self.times[missed[furthest]], knots)
+
+
+def _bisect(scan: _Scan, knots: np.ndarray, tolerance: float) -> np.ndarray:
+    """Split the pieces that miss the function. A jump costs one knot, and not a run of slivers."""
+    finer, jumps = _split(scan, knots, tolerance)
+    if len(jumps):
+        finer, _ = _split(scan, np.union1d(knots, jumps), tolerance)
+    return finer
+
+
+@np.errstate(all="ignore")
+def _split(scan: _Scan, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray, list[float]]:
+    left, right = knots[:-1], knots[1:]
+    jumps: list[float] = []
+    while len(left) and len(knots) <= MAX_PIECES:
+        values = scan.on_pieces(left, right, POINTS)
+        defined = np.isfinite(values).all(2)
+        misses = abs(MISFIT @ values).max(1) > scan.allowed(values, left, right, tolerance)
+        bad = misses.any(1) | (defined.any(1) & ~defined.all(1))
+        middle = (left + right) / 2
+        narrow = right - left < scan.sliver
+        jumps.extend(middle[bad & narrow])
+        split = bad & ~narrow
+        knots = np.append(knots, middle[split])
+        left, right = np.append(left[split], middle[split]), np.append(middle[split], right[split])
+    return np.sort(knots), jumps
