@@ -15,6 +15,7 @@ _LAZY = {
     "adjoint": "training.theorem",
     "adjoint_equation": "training.formulas",
     "check_gradient": "training.gradcheck",
+    "compare": "fitting",
     "dashboard": "widgets",
     "datasets": "datasets",
     "explore": "widgets",

@@ -11,7 +11,7 @@ from scipy import stats
 
 import nddekit as nk
 from nddekit.fitting import study
-from nddekit.fitting.noise import assess
+from nddekit.fitting.sandwich import assess
 
 T = np.linspace(0, 10, 101)
 CLEAN = nk.solve(nk.systems.logistic(), 2.0, T).x.detach().numpy()[:, 0]
@@ -60,7 +60,7 @@ def test_errors_of_a_linear_model_cover_the_truth(memory, even, least):
     J, hits = np.column_stack([t**0, np.sin(t), np.exp(-t)]), []
     for seed in range(250):
         error = np.linalg.lstsq(J, data := noise(seed, t, memory))[0]
-        found = assess(data - J @ error, J, np.diff(t), np.ones(101), 0)
+        found = assess(data - J @ error, J, np.diff(t), np.ones(101), 0).errors
         hits.append(abs(error) < found.quantile(0.95) * np.sqrt(np.diag(found.covariance)))
     assert least < np.mean(hits) < 0.98
 
@@ -150,6 +150,7 @@ def test_exports_and_survives_pickling(result):
         *result.interval("tau"),
         0.1,
         5,
+        "",
     ]
     with pytest.raises(ValueError, match="between 0 and 1"):
         result.interval("tau", 95)
@@ -170,9 +171,9 @@ def test_a_fit_that_swings_between_the_samples_is_doubted(result):
 
 def test_markup_stays_text_in_the_table_and_the_plot():
     data = pd.Series(CLEAN + SD * noise(0), name="<b>$x")
-    result = nk.fit(nk.systems.logistic(), T, data, history="<i>$^", unit="<b>$_$")
+    result = nk.fit(nk.systems.logistic(), T, data, history="start", unit="<b>$_$")
     html = result._repr_html_()
-    assert "&lt;i&gt;" in html and "<i>" not in html and "<b>" not in html
+    assert "&lt;b&gt;" in html and "<b>" not in html
     figure = result.plot()
     figure.canvas.draw()
     assert figure.axes[0].get_ylabel() == r"<b>\$x"

@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "nddekit"
 LAYERS = [
     "arrays progress reports textbook",
     "checks",
-    "engine",
+    "engine style",
     "errors models",
     "solver systems",
     "exercises fitting layers reader stability training",
@@ -30,5 +30,4 @@ def imported(file):
 def test_a_part_imports_only_from_lower_layers(part):
     files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/*.py")]
     upward = {name for file in files for name in imported(file) if HEIGHT[name] >= HEIGHT[part]}
-    allowed = {part, "plots"} if part == "fitting" else {part}  # a result's plot(), when called
-    assert upward <= allowed
+    assert upward <= {part}

@@ -1,16 +1,26 @@
-"""What the minima of a fit say about its parameters, given the noise."""
+"""What the minima of a fit say about its parameters, given the noise.
 
-from dataclasses import replace
+One rule decides every interval, rival and test: the data reject a trial when its loss exceeds the
+least by more than the *allowance*, which is the rise that chance explains at that level.
+"""
+
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
+from scipy.special import fdtrc
 
-from .box import Box
-from .noise import assess
-from .problem import Problem
-from .residuals import View
-from .search import Pool, descend, total
-from .strategy import minima
+from .nodelay import Absence, absences, least_loss
+from .profiles import walk
+from .search import Pool, descend
+from .strategy import Found
+
+LEVEL = 0.95  # of everything in the report
+NEARLY_LINEAR = 0.01  # errors below this share of each parameter's size need no profile
+SOLVER_ERROR = 1e-9  # of the loss, for each measurement
+# A delay is beyond doubt when it lies so many standard errors from none, in a fit that leaves so
+# little unexplained and has so many degrees of freedom. Its interval then need not wait for a test.
+SURE_ERRORS, SURE_SHARE, SURE_FREEDOM = 20, 0.1, 20
 
 
 class Inference:
@@ -19,130 +29,164 @@ class Inference:
     Parameters are named by their position q. `pool` holds the good minima, the estimate first.
     """
 
-    def __init__(self, problem: Problem, box: Box, pool: Pool, seed: int) -> None:
-        self.problem, self.box, self.pool, self.seed = problem, box, pool, seed
-        self.view, self.best, self.least = View(problem), pool.z[0], pool.loss[0]
-        self.free = [problem.names[i] for i in problem.free]
-        self.focus = int(box.delays[0]) if len(box.delays) else 0
-        self._ends: dict[tuple[int, float], np.ndarray] = {}
+    def __init__(self, found: Found, seed: int | None) -> None:
+        self.likelihood, self.pool = found
+        self.seed = seed
+        self.setup = self.likelihood.setup
+        self.box = self.setup.box
+        self.free = self.setup.parameters.free
+        self.best = self.pool.z[0]
+        self.least = float(self.pool.loss[0])
+        self.count = self.likelihood.exact.count
+        self.errors = self.likelihood.errors(self.best)
 
-        view, pull = self.view, problem.pull
-        lanes = view.raw(self.best[None])[0]
-        self.misfit = r = lanes[0]
-        self.weights = view.gather(lambda shot: shot.weight)
-        # A robust loss acts like least squares on these clipped and rescaled residuals.
-        self._curving = max(float(np.mean(pull(r * 1.001) * 1001 - pull(r) * 1000)), 0.1)
-        signal = r + self.weights * view.gather(lambda shot: shot.target)
-        power = np.bincount(view.series, signal**2)[view.series] + 1e-300
-        size = signal * np.sqrt(np.bincount(view.series)[view.series] / power)
-        spent = sum(len(getattr(shot.history, "guess", ())) for shot in view.shots)
-        self.noise = assess(r * pull(r) / self._curving, lanes[1:].T, view.gaps, size, spent)
-        self.errors = np.where(self.noise.blind, np.inf, np.sqrt(np.diag(self.noise.covariance)))
-        self.stderr = self.errors.copy()
-        self.stderr[[q for q in box.delays.tolist() if self._on_plateau(q)]] = np.inf
+        self.shown = [q for q, parameter in enumerate(self.free) if not parameter.nuisance]
+        self.focus = int(self.box.delays[0]) if len(self.box.delays) else 0
+        self._ends: dict[tuple[int, float], tuple[float, float]] = {}
+        self._p_values: dict[Absence, float | None] = {}
 
-    def named(self, z: np.ndarray) -> dict[str, float]:
-        """All the parameters by name, from the free ones."""
-        values = self.problem.complete(z[None])[0, 0].tolist()
-        return dict(zip(self.problem.names, values, strict=True))
+    def position(self, name: str) -> int | None:
+        """Of a free parameter."""
+        return next((q for q in self.shown if self.free[q].name == name), None)
+
+    def allowance(self, level: float = LEVEL) -> np.ndarray:
+        """(Q,), how far the loss may rise before the data reject a value of each parameter."""
+        return self.errors.rise * self.errors.quantile(level) ** 2 + SOLVER_ERROR * self.count
+
+    def accepted(self, q: int, level: float = LEVEL) -> Pool:
+        """The minima that the data do not reject."""
+        return self.pool.take(self.pool.loss < self.least + self.allowance(level)[q])
+
+    # Intervals.
+
+    def interval(self, q: int, level: float = LEVEL) -> tuple[float, float]:
+        """The values that the data do not reject, within the bounds. It spans any rival fit."""
+        self.walk_profiles([q], level)
+        low, high = self._ends[q, level]
+        for absence in self.absences:
+            if q in absence.positions and self.in_doubt(absence, level):
+                none = float(np.clip(absence.value, self.box.low[q], self.box.high[q]))
+                low, high = min(low, none), max(high, none)
+        # No record rules out a delay longer than itself, unless the user's own bound does.
+        endless = self.free[q].lag and self.free[q].chosen[1] and high >= self.setup.span
+        return low, np.inf if endless else high
+
+    def walk_profiles(self, positions: Iterable[int], level: float = LEVEL) -> None:
+        """Find the ends of several intervals at once, which is quicker than one after another."""
+        box, stderr = self.box, self.errors.stderr
+        reach = self.errors.quantile(level) * stderr
+        stride = box.stride(self.best)
+        linear = np.all(stderr[self.shown] < NEARLY_LINEAR * stride[self.shown])
+        walked, starts, steps = [], [], []
+        for q in (q for q in positions if (q, level) not in self._ends):
+            good = self.accepted(q, level)
+            if self.errors.variance == np.inf:
+                self._ends[q, level] = float(box.low[q]), float(box.high[q])
+            elif linear:
+                low = max(good.z[:, q].min() - reach[q], box.low[q])
+                high = min(good.z[:, q].max() + reach[q], box.high[q])
+                self._ends[q, level] = float(low), float(high)
+            else:
+                step = self._valley(q) * min(reach[q], stride[q] / 4)
+                walked.append(q)
+                starts.append(good.take(np.array([good.z[:, q].argmin(), good.z[:, q].argmax()])))
+                steps += [-step, step]
+        if walked:
+            each = np.repeat(walked, 2)
+            begin = Pool(*(np.concatenate(column) for column in zip(*starts, strict=True)))
+            allowed = self.allowance(level)[each]
+            exact = self.likelihood.exact
+            ends = walk(exact, box, begin, each, np.array(steps), self.least, allowed)
+            for q, (low, high) in zip(walked, ends.reshape(-1, 2).tolist(), strict=True):
+                self._ends[q, level] = low, high
+
+    def _valley(self, q: int) -> np.ndarray:
+        """How every parameter best follows a unit change of parameter q, to first order."""
+        flatness = self.errors.flatness
+        return np.eye(len(flatness))[q] if self.errors.blind[q] else flatness[q] / flatness[q, q]
+
+    # Standard errors.
+
+    def vague(self, q: int, error: float) -> bool:
+        """Whether an error is as large as the parameter itself, or a quarter of its bounds."""
+        parameter = self.free[q]
+        size = max(abs(self.best[q]), parameter.typical)
+        return bool(error > min(size, (parameter.high - parameter.low) / 4))
+
+    @cached_property
+    def stderr(self) -> np.ndarray:
+        """(Q,), from the curvature of the loss, unless the profile shows that to be misleading."""
+        stderr = self.errors.stderr.copy()
+        doubtful = [q for q in self.shown if self.vague(q, stderr[q])]
+        self.walk_profiles({*doubtful, *self.box.delays.tolist()})
+        for q in doubtful:
+            low, high = self.interval(q)
+            error = (high - low) / (2 * self.errors.quantile(LEVEL)[q])
+            if self.box.low[q] < low and high < self.box.high[q] and not self.vague(q, error):
+                stderr[q] = error
+        stderr[[q for q in self.box.delays.tolist() if self._on_plateau(q)]] = np.inf
+        return stderr
 
     def _on_plateau(self, q: int) -> bool:
         """Whether a delay fits as well up to its bound, so that its curvature means nothing."""
-        box, best = self.box, self.best[q]
-        low, high = self.interval(q, 0.95)
-        high = min(high, box.high[q])
-        cramped = high - best < 5 * self.errors[q] < abs(best)
-        cramped &= high < self.problem.span and not box.ours[1, q]  # by the user's tight bound
-        return high == box.high[q] and high - low > (high - box.low[q]) / 2 and not cramped
+        parameter, best = self.free[q], self.best[q]
+        low, high = self.interval(q)
+        if high == np.inf:
+            return True
+        wide = high == parameter.high and high - low > (high - parameter.low) / 2
+        users_bound = high < self.setup.span and not parameter.chosen[1]
+        cramped = users_bound and high - best < 5 * self.errors.stderr[q] < abs(best)
+        return wide and not cramped
 
-    def allowance(self, q: int, level: float) -> float:
-        """How far the loss may exceed its minimum before the data reject a value of parameter q."""
-        rise = self.noise.rise[q] * self._curving * self.noise.quantile(level)[q] ** 2
-        return float(rise + 1e-9 * len(self.misfit))
-
-    def _accepted(self, q: int, level: float) -> np.ndarray:
-        return self.pool.z[self.pool.loss < self.least + self.allowance(q, level)]
-
-    def interval(self, q: int, level: float) -> tuple[float, float]:
-        """The values that the data do not reject, within the bounds. It spans any rival fit."""
-        good = self._accepted(q, level)[:, q]
-        if (q, level) not in self._ends:
-            self._ends[q, level] = self._walk(q, level)
-        low, high = self._ends[q, level]
-        low, high = good.min(initial=low), good.max(initial=high)
-        # No record rules out a delay longer than itself, unless the user's own bound does.
-        endless = self.box.lag[q] and self.box.ours[1, q] and high >= self.problem.span
-        return float(low), np.inf if endless else float(high)
-
-    def _walk(self, q: int, level: float) -> np.ndarray:
-        """Where the profile of parameter q crosses its allowance, on each side of the estimate."""
-        box, best, errors, view = self.box, self.best, self.errors, self.view
-        limits = box.low[q], box.high[q]
-        reach = first = self.noise.quantile(level)[q] * errors[q] * np.array([-1, 1])
-        if errors[q] < np.inf and np.any(errors > 0.01 * np.hypot(best, box.unit)):  # not linear
-            allowed = self.allowance(q, level)
-            z, valley = np.array([best, best]), self.noise.covariance[q] / errors[q] ** 2
-            for _ in range(5):
-                z[:, q] = np.clip(best[q] + reach, *limits)
-                along = np.clip(best + (z[:, q, None] - best[q]) * valley, box.low, box.high)
-                found = descend(view, box, np.vstack([z, along]), 20, 1e-3 / view.ends[-1], q)
-                winners = found.loss.reshape(2, 2).argmin(axis=0) * 2 + [0, 1]
-                z, rise = found.z[winners], found.loss[winners] - self.least
-                stretch = np.sqrt(allowed / np.maximum(rise, allowed / 9))
-                reach = first * np.maximum((z[:, q] - best[q]) * stretch / first, 0.3)
-                stopped = (stretch > 1) & np.isin(z[:, q], limits)
-                if np.all((abs(stretch - 1) < 0.03) | stopped):
-                    break
-        return np.clip(best[q] + reach, *limits)
+    # Other explanations of the data.
 
     @cached_property
     def rivals(self) -> list[np.ndarray]:
-        """Other minima, at clearly different delays, that the data do not reject at 99%."""
+        """Other minima, at clearly different delays, that the data do not reject."""
         delays = [q for q in self.box.delays if self.stderr[q] < np.inf]
-        apart = np.maximum(3 * self.errors[delays], 0.02 * np.abs(self.best[delays]))
+        apart = np.maximum(3 * self.stderr[delays], 0.02 * np.abs(self.best[delays]))
+        limits = self.least + self.allowance()[delays]
         kept = [self.best]
-        for z in self._accepted(self.focus, 0.99):
-            if all(np.any(np.abs(z - other)[delays] > apart) for other in kept):
+        for z, loss in zip(*self.pool, strict=True):
+            if all(np.any((np.abs(z - other)[delays] > apart) & (loss < limits)) for other in kept):
                 kept.append(z)
         return kept[1:]
 
-    def beats_no_delay(self) -> bool | None:
-        """Whether the data reject the best fit with no delay, at 99%; None if there is none."""
-        problem, delays = self.problem, self.box.delays
-        symbols = [problem.equation.symbols[self.free[q]] for q in delays]
-        lags = [lag for lag in problem.equation.lookbacks if lag.has(*symbols)]
-        # Most delays vanish when their parameters are 0, and that of x(q t) when q is 1.
-        zeros = [v for v in (0, 1) if all(g.subs(dict.fromkeys(symbols, v)) == 0 for g in lags)]
-        if not lags or not zeros:
-            return None
-        values = problem.complete(self.best[None])[0, 0]
-        values[problem.free[delays]] = zeros[0]
-        problem = replace(problem, values=values, free=np.delete(problem.free, delays))
-        z = values[problem.free][None]
-        if len(problem.free):
-            box, rng = Box(problem, self.bounds), np.random.default_rng(self.seed)
-            loss = minima(problem, box, z, rng, efforts=(1,))[1].loss.min(initial=np.inf)
-        else:
-            loss = total(View(problem)(z, False)[0])[0]
-        return loss - self.least > self.allowance(self.focus, 0.99) if np.isfinite(loss) else None
+    @cached_property
+    def absences(self) -> list[Absence]:
+        """The ways to have no delay."""
+        return absences(self.setup)
 
-    @property
-    def bounds(self) -> dict[str, tuple[float, float]]:
-        """Those that the search ended with, by name."""
-        limits = zip(self.box.low.tolist(), self.box.high.tolist(), strict=True)
-        return dict(zip(self.free, limits, strict=True))
+    def p_value(self, absence: Absence) -> float | None:
+        """Of the F test against the best fit without a delay; None if there is no such test."""
+        if absence not in self._p_values:
+            q, terms = absence.positions[0], len(absence.positions)
+            rng = np.random.default_rng(self.seed)
+            loss = least_loss(self.likelihood, absence, self.pool, rng)
+            rise = max(loss - self.least - SOLVER_ERROR * self.count, 0)
+            p = fdtrc(terms, self.errors.freedom[q], rise / terms / self.errors.rise[q])
+            self._p_values[absence] = float(p) if np.isfinite(loss) else None
+        return self._p_values[absence]
 
-    @property
-    def rms(self) -> float:
-        """Of the unweighted residuals."""
-        return float(np.sqrt(np.mean((self.misfit / self.weights) ** 2)))
+    def in_doubt(self, absence: Absence, level: float = LEVEL) -> bool:
+        """Whether the data fail to reject having no delay."""
+        own = list(absence.positions)
+        sure = (
+            np.any(abs(self.best[own] - absence.value) > SURE_ERRORS * self.errors.stderr[own])
+            and self.least < SURE_SHARE * self.count
+            and self.errors.freedom[own].min() > SURE_FREEDOM
+        )
+        if sure and absence not in self._p_values:
+            return False
+        p = self.p_value(absence)
+        return p is not None and p > 1 - level
 
-    def refit(self, seed: tuple[int, int], runs: int) -> np.ndarray:
-        """Estimates (runs, Q) from the fit plus resampled noise, starting from each rival too."""
-        shift = self.misfit + self.noise.draw(np.random.default_rng(seed), runs)
+    def refit(self, starts: np.ndarray, seed: tuple[int, int], runs: int) -> np.ndarray:
+        """Estimates (runs, Q) from resampled data, each the best from any of the `starts`."""
+        data = self.likelihood.resample(self.best, np.random.default_rng(seed), runs)
         pools = [
-            descend(self.view, self.box, np.tile(z, (runs, 1)), 25, 1e-7, shift=shift)
-            for z in (self.best, *self.rivals)
+            descend(self.likelihood.exact, self.box, np.tile(z, (runs, 1)), 25, 1e-7, data=data)
+            for z in starts
         ]
         winner = np.argmin([pool.loss for pool in pools], axis=0)
         return np.array([pool.z for pool in pools])[winner, np.arange(runs)]

@@ -1,128 +1,225 @@
-"""From the arguments of `fit` to a checked `Problem`."""
+"""From the arguments of `fit` to a checked `Setup`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
+import sympy
+from sympy.core.function import AppliedUndef
 
+from nddekit.arrays import as_array
 from nddekit.checks import held, require_known
-from nddekit.models.equation import EquationModel
+from nddekit.models.equation import Equation, EquationModel
 
-from .data import Record, pace
-from .history import Constant, interpret
+from .bounds import bounded
+from .data import SCALES, Record, Scale, pace
 from .observe import Observer
-from .problem import LOSSES, SCALES, Problem
+from .opening import interpret
+from .pasts import History
+from .setup import Setup
+from .unknowns import Parameter, Parameters
 
-MOST_PARAMETERS = 100
-
-
-def labels(data: Any) -> list[str]:
-    """The names of the columns, if they have any."""
-    names = [data.name] if isinstance(data, pd.Series) else list(getattr(data, "columns", []))
-    return names if all(isinstance(name, str) for name in names) else []
+MOST_PARAMETERS = 100  # that act on one experiment
+MOST_IN_ALL = 500
+SEARCH_RTOL = 1e-3  # for data that vary by their own size; less if they ride on a large level
 
 
 def pose(
     model: EquationModel,
     records: list[Record],
-    columns: list[str],
-    history: Any,
-    observe: Any,
+    observer: Observer,
+    *,
+    histories: Sequence[object],
+    x0s: Sequence[object],
+    bounds: Mapping[str, Any],
     fixed: Iterable[str],
+    individual: Iterable[str],
     scale: str,
-    loss: str,
     weighted: bool,
+    absolute: bool,
     segment: float | None,
-) -> Problem:
-    """Name all parameters, and measure the data's sizes."""
-    values, equation = model.numbers(), model.equation
+) -> Setup:
+    """Name and bound all the parameters, and measure the data's sizes."""
+    equation = model.equation
     require_known(scale, SCALES, "scale")
-    require_known(loss, ["squares", *LOSSES], "loss")
-    if len(widths := {record.y.shape[1] for record in records}) > 1:
-        raise ValueError(f"the experiments have {widths} columns; pad them to one width with NaN")
     spacing = min(np.ptp(record.t) / len(record.t) for record in records)
     if segment is not None and not spacing < segment < np.inf:
         raise ValueError(
             f"segment is {segment}, but must be longer than the {spacing:.3g} between samples"
         )
-    observer = Observer(equation, observe, columns, widths.pop())
-    values = observer.parameters | values
 
-    y = np.concatenate([record.y for record in records])
-    weights = np.concatenate([record.weights for record in records])
-    with np.errstate(all="ignore"):
-        scaled = np.ma.masked_invalid(SCALES[scale][0](y))
-    if (bad := scaled.mask & ~np.isnan(y)).any():
-        raise ValueError(
-            f"data holds {y[bad][0]:g}, which scale={scale!r} cannot take; for counts that "
-            "include 0 use scale='log1p', and for negative values the default scale"
-        )
-    # Residuals are measured against each column's spread, so that units do not matter.
-    spread = np.sqrt((((scaled - scaled.mean(0)) * weights) ** 2).mean(0)).filled(0)
-    spread = np.where(spread > 0, spread, np.abs(scaled * weights).max(0).filled(0))
-    spread = np.where(spread > 0, spread, spread.max() or 1.0)
-    spread = np.full_like(spread, np.sqrt(np.mean(spread**2))) if weighted else spread
-    size = np.sqrt((np.ma.masked_invalid(y) ** 2).mean(0)).filled(0)
-    wobble = np.ma.min(np.ma.masked_invalid(y).std(0) / np.ma.masked_equal(size, 0))
-    sizes = {
-        equation.states[i]: s
-        for i, s in zip(observer.direct, size, strict=True)
-        if i is not None and s
-    }
-    for name, series in records[0].inputs.items():
-        sizes[name] = float(series.values.abs().max().item()) or 1.0
-
-    histories, ties, anchors = [], {}, {}
-    for i, (record, given) in enumerate(zip(records, history, strict=True)):
-        suffix = f"[{i}]" if len(records) > 1 else ""
-        histories.append(made := interpret(given, equation.states, values, suffix))
-        if made is not None and record.t0 > record.t[0]:
+    values = model.numbers()
+    values |= {name: value for name, value in observer.defaults.items() if name not in values}
+    delayed = delayed_states(equation, observer)
+    pasts = [
+        interpret(history, x0, equation, values, delayed)
+        for history, x0 in zip(histories, x0s, strict=True)
+    ]
+    for record, past in zip(records, pasts, strict=True):
+        if past is not None and record.t0 > record.t[0]:
             raise ValueError(
                 f"the data begin at {record.t[0]:g}, before t0 = {record.t0:g}; drop those rows, "
                 "or make them the history with history='data'"
             )
-        for k, entry in enumerate(made.entries if isinstance(made, Constant) else ()):
-            state = equation.states[k]
-            if isinstance(entry, str):
-                ties[entry] = state
-                seen = record.y[:, [j for j, d in enumerate(observer.direct) if d == k]]
-                first = seen[~np.isnan(seen)][:1]
-                if len(first):
-                    anchors[entry] = first[0]
-                values.setdefault(entry, first[0] if len(first) else size.max() or 1.0)
-            elif entry:
-                sizes.setdefault(state, abs(entry))
 
-    fixed = held(fixed, values)
-    names = [*equation.parameters, *(name for name in values if name not in equation.parameters)]
-    free = np.flatnonzero([name not in fixed for name in names])
-    if not 0 < len(free) <= MOST_PARAMETERS:
-        raise ValueError(
-            f"{len(free)} parameters are free, but fit takes 1 to {MOST_PARAMETERS}; change "
-            "`fixed`, or for a large model use nk.train"
-        )
-    if scaled.count() < len(free):
-        raise ValueError(
-            f"{scaled.count()} data points are fewer than the {len(free)} parameters to fit "
-            f"({', '.join(names[i] for i in free)}); give more data, or hold some with `fixed`"
-        )
-    return Problem(
+    y = np.ma.masked_invalid(np.concatenate([record.y for record in records]))
+    magnitudes = np.sqrt((y**2).mean(0)).filled(0)
+    variation = np.ma.filled(np.ma.min(y.std(0) / np.ma.masked_equal(magnitudes, 0)), 1.0)
+    parameters = _gather(values, equation, observer, pasts, magnitudes.max() or 1.0)
+    parameters = _individual(parameters, individual, len(records))
+    parameters = _holding(parameters, fixed)
+    _require_enough_data(parameters, y.count(), len(records))
+    setup = Setup(
         equation,
         observer,
         records,
-        histories,
-        names,
-        np.array([values[name] for name in names], float),
-        free,
-        scale,
-        loss,
-        gains=np.tile(1 / spread, (len(records), 1)),
-        balance=not weighted,
-        pace=pace(records),
-        sizes=sizes,
-        ties=ties,
-        anchors=anchors,
-        rtol=1e-3 * float(np.clip(np.ma.filled(wobble, 1.0), 1e-4, 1)),
+        pasts,
+        parameters,
+        SCALES[scale],
+        _spread(records, SCALES[scale], weighted),
+        weighted,
+        absolute,
+        pace(records),
+        sizes=_sizes(equation, observer, records, pasts, magnitudes),
+        rtol=SEARCH_RTOL * float(np.clip(variation, 1e-4, 1)),
         segment=segment,
     )
+    return bounded(_started_from_data(setup, values), bounds).reaching()
+
+
+def delayed_states(equation: Equation, observer: Observer) -> set[str]:
+    """The states whose past is read, by the equation or by the instrument."""
+    calls = sympy.Tuple(*equation.rhs, *observer.seen).atoms(AppliedUndef)
+    return {call.name for call in calls if call.args[0] != equation.t} & set(equation.states)
+
+
+def _gather(
+    values: dict[str, float],
+    equation: Equation,
+    observer: Observer,
+    histories: list[History | None],
+    size: float,
+) -> Parameters:
+    """The model's and the instrument's parameters, and then those that the histories bring."""
+    delays = {*equation.delay_parameters, *observer.delays.parameters}
+    lags = {*equation.durations, *observer.delays.durations}
+    found = [
+        Parameter(name, value, delay=name in delays, lag=name in lags)
+        for name, value in values.items()
+    ]
+    for experiment, history in enumerate(histories):
+        if history is None:
+            continue
+        starts = dict(history.defaults)
+        for _, level in history.levels(equation.states):
+            for name in sorted(s.name for s in level.free_symbols):
+                starts.setdefault(name, size if level.is_Symbol else 1.0)
+        for name, start in starts.items():
+            own = len(histories) > 1 and name in history.unnamed
+            found.append(Parameter(name, start, experiment=experiment if own else None))
+    distinct: dict[str, Parameter] = {}
+    for parameter in found:
+        distinct.setdefault(parameter.name, parameter)
+    return Parameters(tuple(distinct.values()))
+
+
+def _individual(parameters: Parameters, names: Iterable[str], experiments: int) -> Parameters:
+    """With a copy of each of the named parameters for every experiment."""
+    wanted = [names] if isinstance(names, str) else list(names)
+    known = [alias for parameter in parameters for alias in parameter.aliases[1:]]
+    for name in wanted:
+        require_known(name, dict.fromkeys(known), "parameter to make individual")
+    members = []
+    for parameter in parameters:
+        if parameter.experiment is None and set(parameter.aliases) & set(wanted):
+            members += [replace(parameter, experiment=e) for e in range(experiments)]
+        else:
+            members.append(parameter)
+    return Parameters(tuple(members))
+
+
+def _started_from_data(setup: Setup, given: Collection[str]) -> Setup:
+    """A parameter that is the level of a measured state starts at the first measurement.
+
+    A held one keeps its value, if that is among the `given` ones.
+    """
+    states = setup.equation.states
+    firsts: dict[tuple[str, int | None], float] = {}
+    for experiment, history in enumerate(setup.histories):
+        for state, level in history.levels(states) if history else ():
+            shown = np.equal(np.array(setup.observer.direct), states.index(state))
+            y = setup.records[experiment].y[:, shown]
+            if level.is_Symbol and not np.isnan(y).all():
+                for owner in (experiment, None):
+                    firsts.setdefault((level.name, owner), float(y[~np.isnan(y)][0]))
+    members = []
+    for parameter in setup.parameters:
+        first = firsts.get((parameter.symbol, parameter.experiment))
+        if first is not None and (parameter.free or parameter.symbol not in given):
+            parameter = replace(parameter, value=first, measured=True)
+        members.append(parameter)
+    return replace(setup, parameters=Parameters(tuple(members)))
+
+
+def _holding(parameters: Parameters, fixed: Iterable[str]) -> Parameters:
+    names = set(held(fixed, parameters.aliases))
+    return Parameters(tuple(replace(p, free=names.isdisjoint(p.aliases)) for p in parameters))
+
+
+def _require_enough_data(parameters: Parameters, count: int, experiments: int) -> None:
+    free = parameters.free
+    at_once = max(len(parameters.positions(e)) for e in range(experiments))
+    if not free or at_once > MOST_PARAMETERS or len(free) > MOST_IN_ALL:
+        raise ValueError(
+            f"{len(free)} parameters are free, but fit takes 1 to {MOST_PARAMETERS} in each "
+            f"experiment and {MOST_IN_ALL} in all; change `fixed` (fixed=['history'] holds a "
+            "Module history), or for a large model use nk.train"
+        )
+    if count < len(free):
+        raise ValueError(
+            f"{count} data points are fewer than the {len(free)} parameters to fit "
+            f"({', '.join(p.name for p in free)}); give more data, or hold some with `fixed`"
+        )
+
+
+def _spread(records: list[Record], scale: Scale, weighted: bool) -> np.ndarray:
+    """Each column's weighted standard deviation. The user's own weights make them all one."""
+    y = np.concatenate([record.y for record in records])
+    weights = np.concatenate([record.weights for record in records])
+    with np.errstate(all="ignore"):
+        scaled = np.ma.masked_invalid(scale.forward(y))
+    bad = np.ma.getmaskarray(scaled) & ~np.isnan(y)
+    if bad.any():
+        raise ValueError(
+            f"data holds {y[bad][0]:g}, which scale={scale.name!r} cannot take; for counts use "
+            "likelihood='poisson', for other data that include 0 scale='log1p', and for negative "
+            "values the default scale"
+        )
+    spread = np.sqrt((((scaled - scaled.mean(0)) * weights) ** 2).mean(0)).filled(0)
+    # A constant column is measured against its size, and an empty one against the others.
+    spread = np.where(spread > 0, spread, np.abs(scaled * weights).max(0).filled(0))
+    spread = np.where(spread > 0, spread, spread.max() or 1.0)
+    return np.full_like(spread, np.sqrt(np.mean(spread**2))) if weighted else spread
+
+
+def _sizes(
+    equation: Equation,
+    observer: Observer,
+    records: list[Record],
+    histories: list[History | None],
+    magnitudes: np.ndarray,
+) -> dict[str, float]:
+    """Of the states that are measured or have a known history, and of the inputs."""
+    sizes = {
+        equation.states[state]: float(size)
+        for state, size in zip(observer.direct, magnitudes, strict=True)
+        if state is not None and size
+    }
+    for name, series in records[0].inputs.items():
+        sizes[name] = float(abs(as_array(series.values)).max()) or 1.0
+    for history in histories:
+        for state, level in history.levels(equation.states) if history else ():
+            if level.is_Number and float(level):
+                sizes.setdefault(state, abs(float(level)))
+    return sizes

@@ -2,107 +2,158 @@
 
 import numpy as np
 
-from .inference import Inference
+from .inference import LEVEL, Inference
+from .likelihood import Note, Query
+from .nodelay import Absence
+from .wording import digits, p_value, rounded
+
+MOST_RIVALS = 3  # to be listed
+CLEARLY = 0.01  # a p-value below this is called clear
+JOINS = {
+    "previous": "held from each of its samples to the next",
+    "linear": "joined by straight lines between its samples",
+    "cubic": "joined by a cubic spline between its samples",
+}
 
 
-def notes(fit: Inference) -> list[str]:
-    """The doubts that the data leave, the gravest first."""
-    problem, box, noise, said = fit.problem, fit.box, fit.noise, []
-    delays = [fit.free[q] for q in box.delays]
-    touched = box.touched(fit.best)
-    for q, name in enumerate(fit.free):
-        value, error, width = fit.best[q], fit.stderr[q], box.high[q] - box.low[q]
-        if 4 * error > min(width, 4 * max(abs(value), box.typical[q])):
-            fix = "hold it with `fixed`, or measure for longer or under other conditions"
-            said.append(f"The data do not determine {name}: {fix}.")
-        elif touched[:, q].any():
-            side = "lower" if touched[0, q] else "upper"
-            fix = "" if box.lag[q] and value < 1e-3 * width and box.low[q] == 0 else "; widen it"
-            said.append(f"The estimate of {name} sits on its {side} bound, {value:.3g}{fix}.")
-    for rival in map(fit.named, fit.rivals[:3]):
-        where = ", ".join(f"{name} = {rival[name]:.3g}" for name in delays)
-        rest = ", ".join(f"{n} = {rival[n]:.3g}" for n in fit.free if n not in delays)
-        said.append(f"A rival delay fits about as well: {where}{rest and f' (with {rest})'}.")
-    if _outpaces_samples(fit):
-        said.append(
-            "The fit swings between the samples, which are too far apart to confirm that. Check "
-            "that the bounds and starting values are in the unit of t."
-        )
-    if better := fit.beats_no_delay():
-        said.append("The delay fits clearly better than no delay at all.")
-    elif better is not None:
-        said.append("No delay at all fits about as well: these data are no evidence of one.")
-    if problem.loss == "squares" and fit.least > 0.5 * len(noise.sd):
-        said.append("The fit explains less than half of the data's variance. Look at its plot.")
-    if noise.share and noise.sd.max() > 1e-5:
-        said.append(
-            f"The residuals are correlated over about {_digits(noise.memory, 2)} "
-            f"{_unit(fit) or 'time units'}. The errors allow for that, but not for a wrong model."
-        )
-        opening = fit.view.gather(lambda s: s.record.t[s.row] < s.record.t0 + 2 * problem.pace)
-        guessed = any(getattr(history, "guessed", False) for history in problem.histories)
-        if guessed and fit.misfit[opening].var() > 3 * fit.misfit.var():
-            said.append(
-                'The start fits badly. If the system was already moving, try history="data".'
-            )
-    if problem.segment is not None:
-        said.append(
-            f"The record was fitted in {len(problem.stretches)} segments that restart from the "
-            "data (multiple shooting). Predictions restart with them."
-        )
-    if box.ours.any():
-        chosen = ", ".join(np.array(fit.free)[box.ours.any(axis=0)])
-        said.append(f"Bounds were chosen from the data and the starting values for {chosen}.")
-    return said
+def notes(fit: Inference) -> list[Note]:
+    """The doubts that the data leave, the gravest first, and then how the fit was made."""
+    tests = [_delay_test(fit, absence) for absence in fit.absences]
+    return [
+        *(note for q in fit.shown if (note := _undetermined(fit, q) or _on_bound(fit, q))),
+        *(_rival(fit, z) for z in fit.rivals[:MOST_RIVALS]),
+        *_swinging(fit),
+        *(note for note in tests if note),
+        *fit.likelihood.notes(fit.best),
+        *_inputs(fit),
+        *_chosen_bounds(fit),
+    ]
 
 
-def _outpaces_samples(fit: Inference) -> bool:
-    """Whether the fitted curve travels much further than a line through its sampled points."""
-    shot = max(fit.view.shots, key=lambda shot: len(shot.times))
-    times = shot.times[:200]
-    fine = np.interp(np.arange(7 * len(times) - 6) / 7, np.arange(len(times)), times)
-    x = shot.trace(fit.best, np.unique(fine), True)[0]
-    whole, seen = (abs(np.diff(path, axis=0)).sum(axis=0) for path in (x, x[::7]))
-    return bool(np.any(whole > 2.5 * seen + 1e-3 * abs(x).max()))
+def _undetermined(fit: Inference, q: int) -> Note | None:
+    if not fit.vague(q, fit.stderr[q]):
+        return None
+    name = fit.free[q].name
+    fix = "hold it with `fixed`, or measure for longer or under other conditions"
+    text = f"The data do not determine {name}: {fix}."
+    return Note(text, f"the data do not determine {name}", name)
 
 
-def _unit(fit: Inference) -> str | None:
-    return fit.problem.records[0].clock.unit
+def _on_bound(fit: Inference, q: int) -> Note | None:
+    parameter = fit.free[q]
+    at_low, at_high = fit.box.touched(fit.best)[:, q]
+    if not (at_low or at_high):
+        return None
+    bound = digits(parameter.low if at_low else parameter.high, 3)
+    clause = f"{parameter.name} sits on its {'lower' if at_low else 'upper'} bound, {bound}"
+    fix = "" if parameter.lag and at_low and parameter.low == 0 else "; widen it"
+    return Note(f"The estimate of {clause}{fix}.", clause)
 
 
-def _digits(value: float, count: int) -> str:
-    """So many significant digits, with no exponent where that is avoidable."""
-    return f"{float(f'{value:.{count}g}'):.7g}"
+def _rival(fit: Inference, z: np.ndarray) -> Note:
+    """With many parameters, only those in which it differs from the estimate are listed."""
+    differs = abs(z - fit.best) > fit.errors.stderr
+    listed = [q for q in fit.shown if len(fit.shown) <= 6 or differs[q]]
+    values = {q: f"{fit.free[q].name} = {z[q]:.3g}" for q in listed}
+    where = ", ".join(text for q, text in values.items() if fit.free[q].delay)
+    rest = ", ".join(text for q, text in values.items() if not fit.free[q].delay)
+    text = f"A rival delay fits about as well: {where}{rest and f' (with {rest})'}."
+    return Note(text, f"a rival delay fits about as well ({where})")
 
 
-def _rounded(value: float, error: float) -> str:
-    """To the second digit of the error."""
-    if not 0 < error < np.inf or not 0 < abs(value) < np.inf:
-        return f"{value:.4g}"
-    count = np.floor(np.log10(abs(value))) - np.floor(np.log10(error)) + 2
-    return _digits(value, int(np.clip(count, 1, 7)))
+def _delay_test(fit: Inference, absence: Absence) -> Note | None:
+    p = fit.p_value(absence)
+    if p is None:
+        return None
+    names = ", ".join(dict.fromkeys(fit.free[q].symbol for q in absence.positions))
+    which = f" in {names}" if len(fit.absences) > 1 else ""
+    if p > 1 - LEVEL:
+        text = f"No delay at all{which} fits about as well: these data are no evidence of one"
+        clause = f"the data are no evidence of a delay{which} ({p_value(p)})"
+        return Note(f"{text} ({p_value(p)}).", clause)
+    better = "clearly better" if p < CLEARLY else "better"
+    return Note(f"The delay{which} fits {better} than no delay at all ({p_value(p)}).")
+
+
+def _swinging(fit: Inference) -> list[Note]:
+    """A warning if the fitted curve travels much further than a line through its sampled points."""
+    records = fit.setup.records
+    experiment = int(np.argmax([len(record.t) for record in records]))
+    times = np.unique(records[experiment].t)[:200]
+    parts = 7  # into which each gap is cut
+    fine = np.interp(np.arange(parts * (len(times) - 1) + 1) / parts, np.arange(len(times)), times)
+    query = Query(fine, experiment, True, records[experiment], None, False)
+    x = fit.likelihood.predict(fit.best, query).x
+    whole = abs(np.diff(x, axis=0)).sum(axis=0)
+    seen = abs(np.diff(x[::parts], axis=0)).sum(axis=0)
+    if not np.any(whole > 2.5 * seen + 1e-3 * abs(x).max()):
+        return []
+    text = (
+        "The fit swings between the samples, which are too far apart to confirm that. Check that "
+        "the bounds and starting values are in the unit of t."
+    )
+    return [Note(text, "the samples are too far apart to confirm the fit's swings")]
+
+
+def _inputs(fit: Inference) -> list[Note]:
+    inputs = [pair for record in fit.setup.records for pair in record.inputs.items()]
+    kinds = dict.fromkeys((name, series.kind) for name, series in inputs)
+    return [Note(f"The input {name} was {JOINS[kind]} (kind={kind!r}).") for name, kind in kinds]
+
+
+def _chosen_bounds(fit: Inference) -> list[Note]:
+    chosen = dict.fromkeys(fit.free[q].symbol for q in fit.shown if any(fit.free[q].chosen))
+    text = f"Bounds were chosen from the data and the starting values for {', '.join(chosen)}."
+    return [Note(text)] if chosen else []
+
+
+def caveats(notes: list[Note], name: str) -> list[str]:
+    """The clauses that should go wherever this parameter's value goes."""
+    return [note.clause for note in notes if note.clause and note.about in (None, name)]
+
+
+def _resolution(fit: Inference, q: int) -> float:
+    """The error to which a parameter's estimate and interval are rounded."""
+    low, high = fit.interval(q)
+    return min(fit.stderr[q], (high - low) / 2) if fit.stderr[q] < np.inf else np.inf
+
+
+def _unit(fit: Inference, q: int) -> str:
+    return (fit.setup.records[0].clock.unit or "") if fit.free[q].lag else ""
+
+
+def sentence(fit: Inference, notes: list[Note], q: int) -> str:
+    """One parameter with its interval and its caveats, as a paper would give it."""
+    parameter, error = fit.free[q], _resolution(fit, q)
+    subject = f"The delay {parameter.name}" if parameter.lag else f"The parameter {parameter.name}"
+    value = f"{rounded(fit.best[q], error)} {_unit(fit, q)}".strip()
+    low, high = (rounded(end, error) for end in fit.interval(q))
+    ends = f"{low} or more" if high == "inf" else f"{low} to {high}"
+    claim = f"{subject} is {value} ({LEVEL:.0%} interval {ends}, from {fit.count} measurements)"
+    doubts = caveats(notes, parameter.name)
+    return f"{claim}, but {'; '.join(doubts)}." if doubts else f"{claim}."
 
 
 def rows(fit: Inference) -> list[list[str]]:
     """The table of estimates."""
-    table = [["parameter", "estimate", "std. error", "95% interval", "bounds"]]
-    for name, value in fit.named(fit.best).items():
-        label = f"{name} ({_unit(fit)})" if _unit(fit) and name in fit.problem.lag_names else name
-        if name not in fit.free:
-            table.append([label, _rounded(value, 0), "fixed", "", ""])
+    fit.walk_profiles(fit.shown)
+    table = [["parameter", "estimate", "std. error", f"{LEVEL:.0%} interval", "bounds"]]
+    for name, value in fit.setup.parameters.named(fit.best).items():
+        q = fit.position(name)
+        if q is None:
+            table.append([name, f"{value:.4g}", "fixed", "", ""])
             continue
-        q = fit.free.index(name)
-        error = fit.stderr[q]
-        interval = " to ".join(_rounded(end, error) for end in fit.interval(q, 0.95))
-        bounds = " to ".join(_digits(end, 3) for end in fit.bounds[name])
-        table.append([label, _rounded(value, error), _digits(error, 2), interval, bounds])
+        label = f"{name} ({_unit(fit, q)})" if _unit(fit, q) else name
+        error = _resolution(fit, q)
+        interval = " to ".join(rounded(end, error) for end in fit.interval(q))
+        bounds = f"{digits(fit.box.low[q], 3)} to {digits(fit.box.high[q], 3)}"
+        table.append([label, rounded(value, error), digits(fit.stderr[q], 2), interval, bounds])
     return table
 
 
-def heading(fit: Inference) -> str:
+def heading(fit: Inference, rms: float) -> str:
     """The line above the table."""
-    scale = "" if fit.problem.scale == "linear" else f" on a {fit.problem.scale} scale"
-    return (
-        f"{fit.problem.equation.name} fitted to {len(fit.misfit)} measurements; "
-        f"RMS residual {fit.rms:.4g}{scale}"
-    )
+    scale = fit.setup.scale.name
+    where = "" if scale == "linear" else f" on a {scale} scale"
+    name = fit.setup.equation.name
+    return f"{name} fitted to {fit.count} measurements; RMS residual {rms:.4g}{where}"

@@ -1,25 +1,32 @@
 """The answer, and all that can be asked of it."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from nddekit.checks import require_known
-from nddekit.errors import SolveError
 from nddekit.models.equation import EquationModel
 from nddekit.reports import as_html, as_text
 
 from . import report
-from .inference import Inference
+from .derived import Derived, derive
+from .forecast import Conditions, Forecast
+from .inference import LEVEL, Inference
+from .likelihood import Note
 from .parallel import spread
-from .problem import SCALES
-from .search import profile
+from .profiles import scan
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MOST_REFITS = 1_000_000
+BOOTSTRAP_NUMBERS = 20_000  # measurements in the data sets that one job refits together
 
 
 class Result:
@@ -27,109 +34,81 @@ class Result:
 
     Attributes
     ----------
-    params, stderr : dict
-        Estimates and standard errors. The error is 0 if fixed, and infinite if the data are blind.
+    params : dict
+        The estimates, and the values that were held.
     bounds : dict
         Those that the search ended with.
-    rivals : list of dict
-        Other minima, at clearly different delays, that the data do not reject at 99%.
-    rms : float
-        The root mean square of the residuals.
     unit : str or None
         Of time.
+    inference
+        The machinery behind the answers, which is not part of the public interface.
     """
 
-    def __init__(self, fit: Inference) -> None:
-        self._fit, self._records = fit, fit.problem.records
-        self.params, self.bounds, self.rms = fit.named(fit.best), fit.bounds, fit.rms
-        self.stderr = dict.fromkeys(self.params, 0.0)
-        self.stderr.update(zip(fit.free, fit.stderr.tolist(), strict=True))
-        self.rivals = [fit.named(z) for z in fit.rivals]
-        self.unit = self._records[0].clock.unit
+    def __init__(self, inference: Inference, remarks: Sequence[Note] = ()) -> None:
+        self.inference = inference
+        self._remarks = list(remarks)
+        self.params = inference.setup.parameters.named(inference.best)
+        shown = [inference.free[q] for q in inference.shown]
+        self.bounds = {p.name: (float(p.low), float(p.high)) for p in shown}
+        self.unit = inference.setup.records[0].clock.unit
 
-    def interval(self, name: str, level: float = 0.95) -> tuple[float, float]:
-        """The values that the data do not reject, within the bounds. It spans any rival fit."""
-        require_known(name, self.params, "parameter")
-        if name not in self._fit.free:
-            return self.params[name], self.params[name]
-        return self._fit.interval(self._fit.free.index(name), level)
+    def _position(self, name: str | None) -> int:
+        """Of a free parameter, by default the delay."""
+        if name is None:
+            return self.inference.focus
+        require_known(name, self.bounds, "free parameter")
+        return self.inference.shown[list(self.bounds).index(name)]
+
+    # The parameters.
 
     @cached_property
-    def notes(self) -> list[str]:
-        """What a careful reader should know about this fit, in plain sentences."""
-        return report.notes(self._fit)
+    def stderr(self) -> dict[str, float]:
+        """The standard errors: 0 for a held parameter, and infinite if the data cannot tell."""
+        errors = self.inference.stderr[self.inference.shown].tolist()
+        return dict.fromkeys(self.params, 0.0) | dict(zip(self.bounds, errors, strict=True))
+
+    def interval(self, name: str, level: float = LEVEL) -> tuple[float, float]:
+        """The values that the data do not reject, within the bounds. It spans any rival fit."""
+        require_known(name, self.params, "parameter")
+        if name not in self.bounds:
+            return self.params[name], self.params[name]
+        return self.inference.interval(self._position(name), level)
+
+    def derived(
+        self, function: Callable[[dict[str, float]], float], level: float = LEVEL
+    ) -> Derived:
+        """(estimate, (low, high)) for a function of the parameters, as `lambda p: p["r"] * 2`."""
+        return derive(self.inference, function, level)
+
+    @cached_property
+    def rivals(self) -> list[dict[str, float]]:
+        """Other minima, at clearly different delays, that the data do not reject."""
+        return [self.inference.setup.parameters.named(z) for z in self.inference.rivals]
 
     @property
     def model(self) -> EquationModel:
-        """A new model at the estimates."""
-        equation = self._fit.problem.equation
-        return equation(**{name: self.params[name] for name in equation.parameters})
-
-    @property
-    def covariance(self) -> pd.DataFrame:
-        """Of the free parameters; NaN for those to which the data are blind."""
-        noise, free = self._fit.noise, self._fit.free
-        blind = noise.blind[:, None] | noise.blind
-        return pd.DataFrame(np.where(blind, np.nan, noise.covariance), free, free)
+        """A new model at the estimates. Individual parameters make it a batch of the subjects."""
+        setup, best = self.inference.setup, self.inference.best
+        experiments = range(len(setup.records))
+        values = np.array([setup.parameters.values(best[None], e)[0, 0] for e in experiments])
+        own = {p.symbol for p in setup.parameters if p.experiment is not None}
+        columns = zip(setup.equation.parameters, values.T, strict=False)  # the equation's go first
+        return setup.equation(**{n: v.tolist() if n in own else float(v[0]) for n, v in columns})
 
     @property
     def correlation(self) -> pd.DataFrame:
-        """Between the estimates of the free parameters."""
-        return self.covariance / np.outer(self._fit.errors, self._fit.errors)
+        """Between the estimates of the free parameters; NaN where the data cannot tell."""
+        fit = self.inference
+        covariance = fit.errors.covariance[np.ix_(fit.shown, fit.shown)]
+        known = np.isfinite(fit.stderr[fit.shown]) & (np.diag(covariance) > 0)
+        sd = np.where(known, np.sqrt(np.diag(covariance)), np.nan)
+        return pd.DataFrame(covariance / np.outer(sd, sd), list(self.bounds), list(self.bounds))
 
-    @cached_property
-    def residuals(self) -> Any:
-        """Data minus fit on the fitted scale, shaped like the data; a list for experiments."""
-        records, view = self._records, self._fit.view
-        tables = [np.full((r.shape[0], r.y.shape[1]), np.nan) for r in records]
-        for shot, r in zip(view.shots, np.split(self._fit.misfit, view.ends[:-1]), strict=True):
-            tables[shot.source][shot.record.rows[shot.row], shot.column] = -r / shot.weight
-        tables = [table.reshape(r.shape) for table, r in zip(tables, records, strict=True)]
-        return tables if len(tables) > 1 else tables[0]
-
-    def _trace(self, t: Any, experiment: int, observed: bool) -> tuple[np.ndarray, ...]:
-        """Times, values, and their variance: each from the stretch that holds its time."""
-        fit, t = self._fit, np.atleast_1d(self._records[experiment].clock(t))
-        if t.ndim != 1 or not len(t) or not np.isfinite(t).all():
-            raise ValueError(f"t must be a 1-D array of finite times, but is {t}")
-        times, back = np.unique(t, return_inverse=True)
-        shots = [s for s in fit.view.shots if s.source == experiment % len(self._records)]
-        parts = np.split(times, np.searchsorted(times, [s.record.t[0] for s in shots[1:]]))
-        pairs = [(shot, part) for shot, part in zip(shots, parts, strict=True) if len(part)]
-        traces = [shot.trace(fit.best, part, observed) for shot, part in pairs]
-        x, dx, own = (np.concatenate(column)[back] for column in zip(*traces, strict=True))
-        if np.isnan(x).any():
-            raise SolveError(f"the fit blows up or runs out of steps before t = {t.max():g}")
-        variance = np.einsum("nqk,qp,npk->nk", dx, fit.noise.covariance, dx)
-        return t, x, variance + own * np.mean(fit.noise.sd**2)
-
-    def predict(self, t: Any, experiment: int = 0, observed: bool = False) -> np.ndarray:
-        """The fitted states at any times, (len(t), d), or with `observed` the data's columns."""
-        return self._trace(t, experiment, observed)[1]
-
-    def band(
-        self,
-        t: Any,
-        level: float = 0.95,
-        experiment: int = 0,
-        observed: bool = False,
-        noise: bool = False,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """(low, high) around `predict`, to first order; with `noise`, around new measurements."""
-        t, x, variance = self._trace(t, experiment, observed or noise)
-        fit, problem = self._fit, self._fit.problem
-        reach, sd = fit.noise.quantile(level).max(), fit.noise.sd / fit.weights
-        when = fit.view.gather(lambda shot: shot.record.t[shot.row])
-        ends = np.empty((2, *x.shape))
-        for k in range(x.shape[1]):  # what was measured gets its band on the fitted scale
-            measured = observed or noise or k in problem.observer.direct
-            transform, slope, inverse = SCALES[problem.scale if measured else "linear"]
-            square = variance[:, k] * slope(x[:, k]) ** 2
-            if noise:
-                mine = fit.view.series == experiment % len(self._records) * x.shape[1] + k
-                square += np.interp(t, when[mine], sd[mine]) ** 2 if mine.any() else np.nan
-            ends[:, :, k] = inverse(transform(x[:, k]) + [[-reach], [reach]] * np.sqrt(square))
-        return ends[0], ends[1]
+    @property
+    def covariance(self) -> pd.DataFrame:
+        """Of the free parameters; NaN where the data cannot tell."""
+        stderr = self.inference.stderr[self.inference.shown]
+        return self.correlation * np.outer(stderr, stderr)
 
     def profile(self, name: str | None = None, points: int = 60) -> pd.DataFrame:
         """The best fit at each value of one parameter, by default the delay, across its bounds.
@@ -139,16 +118,14 @@ class Result:
         """
         if not 0 <= points <= MOST_REFITS:
             raise ValueError(f"points is {points}, but must be from 0 to {MOST_REFITS:,}")
-        fit = self._fit
-        name = name or fit.free[fit.focus]
-        require_known(name, fit.free, "free parameter")
-        q, (low, high) = fit.free.index(name), self.bounds[name]
-        near = fit.best[q] + min(fit.errors[q], high - low) * np.linspace(-5, 5, 21)
+        fit, q = self.inference, self._position(name)
+        low, high = fit.box.low[q], fit.box.high[q]
+        near = fit.best[q] + min(fit.stderr[q], high - low) * np.linspace(-5, 5, 21)
         values = np.concatenate([np.linspace(low, high, points), near, fit.pool.z[:, q]])
-        values, rng = np.unique(values.clip(low, high)), np.random.default_rng(fit.seed)
-        z, loss = profile(fit.problem, fit.box, fit.pool.z, q, values, rng)
-        excess = (loss - fit.least) / fit.allowance(q, 0.95)
-        return pd.DataFrame(z, columns=fit.free).assign(excess=excess)
+        rng = np.random.default_rng(fit.seed)
+        z, loss = scan(fit.likelihood, fit.pool.z, q, np.unique(values.clip(low, high)), rng)
+        excess = (loss - fit.least) / fit.allowance()[q]
+        return pd.DataFrame(z[:, fit.shown], columns=list(self.bounds)).assign(excess=excess)
 
     def bootstrap(self, runs: int = 200, executor: Executor | None = None) -> pd.DataFrame:
         """Estimates from `runs` data sets made of the fit and resampled noise, one to a row.
@@ -158,32 +135,151 @@ class Result:
         """
         if not 1 <= runs <= MOST_REFITS:
             raise ValueError(f"runs is {runs}, but must be from 1 to {MOST_REFITS:,}")
-        fit = self._fit
-        size = int(np.clip(20_000 // len(fit.misfit), 1, 50))
-        jobs = [(fit, (fit.seed or 0, i), min(size, runs - i)) for i in range(0, runs, size)]
+        fit = self.inference
+        size = int(np.clip(BOOTSTRAP_NUMBERS // fit.count, 1, 50))
+        starts = np.array([fit.best, *fit.rivals])
+        jobs = [
+            (fit, starts, (fit.seed or 0, first), min(size, runs - first))
+            for first in range(0, runs, size)
+        ]
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             rows = spread(Inference.refit, jobs, executor or threads, "bootstrap")
-        return pd.DataFrame(np.concatenate(rows), columns=fit.free)
+        return pd.DataFrame(np.concatenate(rows)[:, fit.shown], columns=list(self.bounds))
+
+    # The noise and the likelihood.
+
+    @cached_property
+    def _residuals(self) -> list[np.ndarray]:
+        return self.inference.likelihood.residuals(self.inference.best)
+
+    @cached_property
+    def residuals(self) -> Any:
+        """Data minus fit on the fitted scale, shaped like the data; a list for experiments."""
+        records = self.inference.setup.records
+        tables = [r.as_given(table) for r, table in zip(records, self._residuals, strict=True)]
+        return tables if len(tables) > 1 else tables[0]
+
+    @cached_property
+    def rms(self) -> float:
+        """The root mean square of the residuals."""
+        return float(np.sqrt(np.nanmean(np.concatenate(self._residuals) ** 2)))
+
+    @cached_property
+    def noise(self) -> dict[str, float]:
+        """What was estimated of the noise, such as "sd" or "dispersion"."""
+        return self.inference.likelihood.noise(self.inference.best)
+
+    @cached_property
+    def log_likelihood(self) -> float:
+        """Of the data on the fitted scale, at the estimates."""
+        return self.log_likelihood_at({})
+
+    def log_likelihood_at(self, values: Mapping[str, float]) -> float:
+        """The log-likelihood at other values of the free parameters or of the `noise`.
+
+        What is left out keeps its estimate. It is -inf where the equation cannot be solved.
+        """
+        z = self.inference.best.copy()
+        noise = dict(self.noise)
+        for name, value in values.items():
+            require_known(name, self.params | noise, "parameter")
+            if name in self.bounds:
+                z[self._position(name)] = value
+            elif name in noise:
+                noise[name] = float(value)
+            elif value != self.params[name]:
+                raise ValueError(f"{name} was held at {self.params[name]:g}; fit it to vary it")
+        if not np.isfinite(z).all() or any(size < 0 for size in noise.values()):
+            return -np.inf
+        found = float(self.inference.likelihood.log_likelihood(z[None], noise)[0])
+        return -np.inf if np.isnan(found) else found
+
+    @property
+    def estimated(self) -> int:
+        """How many values were estimated, with those of the noise and of a spline history."""
+        return len(self.bounds) + len(self.noise) + self.inference.likelihood.hidden
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion: the lower of two is the better. See `nk.compare`."""
+        return 2 * self.estimated - 2 * self.log_likelihood
+
+    # Predictions.
+
+    def predict(
+        self,
+        t: ArrayLike,
+        experiment: int = 0,
+        observed: bool = False,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        history: object = None,
+        x0: object = None,
+        t0: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """The fitted states at any times, (len(t), d), or with `observed` the data's columns.
+
+        `inputs`, `history`, `x0` and `t0` take the place of the experiment's own, and are given
+        as to `fit`. A name in a history stands for the fitted parameter.
+        """
+        new = Conditions(inputs, history, x0, t0)
+        return Forecast(self.inference, t, experiment, observed, new).x
+
+    def band(
+        self,
+        t: ArrayLike,
+        level: float = LEVEL,
+        experiment: int = 0,
+        observed: bool = False,
+        noise: bool = False,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        history: object = None,
+        x0: object = None,
+        t0: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(low, high) around `predict`, to first order; with `noise`, around new measurements."""
+        new = Conditions(inputs, history, x0, t0)
+        return Forecast(self.inference, t, experiment, observed or noise, new).band(level, noise)
+
+    # The report.
+
+    @cached_property
+    def _notes(self) -> list[Note]:
+        return [*report.notes(self.inference), *self._remarks]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a careful reader should know about this fit, in plain sentences."""
+        return [note.text for note in self._notes]
+
+    def sentence(self, name: str | None = None) -> str:
+        """One parameter, by default the delay, with its interval and caveats, fit for a paper."""
+        return report.sentence(self.inference, self._notes, self._position(name))
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each parameter: estimate, standard error, 95% interval and bounds."""
-        unbounded = np.nan, np.nan
-        rows = [
-            (value, self.stderr[name], *self.interval(name), *self.bounds.get(name, unbounded))
-            for name, value in self.params.items()
-        ]
-        columns = ["estimate", "stderr", "low", "high", "lower bound", "upper bound"]
+        """One row for each parameter: estimate, standard error, 95% interval, bounds, caveats."""
+        notes = self._notes
+        self.inference.walk_profiles(self.inference.shown)
+        rows = []
+        for name, value in self.params.items():
+            bounds = self.bounds.get(name, (np.nan, np.nan))
+            caveats = "; ".join(report.caveats(notes, name)) if name in self.bounds else ""
+            rows.append((value, self.stderr[name], *self.interval(name), *bounds, caveats))
+        columns = ["estimate", "stderr", "low", "high", "lower bound", "upper bound", "caveats"]
         return pd.DataFrame(rows, pd.Index(self.params, name="parameter"), columns)
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """A figure of the fit, the residuals and the profile. See also `nddekit.plots.fit`."""
-        from nddekit.plots.fit import overview
+        from .pictures import overview  # matplotlib takes a while to import
 
         return overview(self)
 
     def __repr__(self) -> str:
-        notes = (f"- {note}" for note in self.notes)
-        return "\n".join([report.heading(self._fit), as_text(report.rows(self._fit)), *notes])
+        notes = [f"- {note}" for note in self.notes]
+        heading = report.heading(self.inference, self.rms)
+        return "\n".join([heading, as_text(report.rows(self.inference)), *notes])
 
     def _repr_html_(self) -> str:
-        return as_html(report.rows(self._fit), report.heading(self._fit), self.notes)
+        notes = self.notes
+        return as_html(report.rows(self.inference), report.heading(self.inference, self.rms), notes)

@@ -9,164 +9,162 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from scipy.optimize import least_squares
-
-from nddekit.progress import progress
 
 from .box import Box
-from .problem import Problem
-from .residuals import View
+from .likelihood import Likelihood, LossFunction
+from .setup import Setup
 
-BANDS = 12  # ranges of the delay
-CHUNK = 1_000_000  # numbers in the solutions and Jacobians that are worked on at once
+# Levenberg-Marquardt's damping: where it starts, and how it follows a good and a bad step.
+FIRST_DAMPING = 1e-2
+RELAX, STIFFEN = 8, 10
+LEAST_AFTER_FAILURE = 1e-5
+# A parameter that barely moves the loss is damped as if its curvature were this many losses.
+IDLE_CURVATURE = 100
+
+BANDS = 12  # ranges of the delay, each of which keeps its best trial
+CELLS = 30  # to a unit of the search coordinate: trials in the same cell count as one
+GROWTH = 2.5  # of the fitted stretch, from one horizon to the next
+IN_STEP = 60  # paces: about as far as a random start can keep in step with the data
 
 
 class Pool(NamedTuple):
-    """B candidates for Q parameters, and their losses."""
+    """B trials of Q parameters, and their losses."""
 
     z: np.ndarray
     loss: np.ndarray
 
     def best(self, count: int | None = None) -> "Pool":
         """Those that could be solved, best first."""
-        order = np.argsort(self.loss)[: np.isfinite(self.loss).sum()][:count]
-        return Pool(self.z[order], self.loss[order])
+        order = np.argsort(self.loss)[: np.isfinite(self.loss).sum()]
+        return self.take(order[:count])
 
+    def take(self, chosen: np.ndarray) -> "Pool":
+        """The members at these positions, or where this mask is true."""
+        return Pool(self.z[chosen], self.loss[chosen])
 
-def total(r: np.ndarray) -> np.ndarray:
-    """Sums of squares, infinite where a trial blew up."""
-    loss = np.einsum("bm,bm->b", r, r)
-    return np.where(loss < 1e100, loss, np.inf)
-
-
-def _quadratic(
-    view: View, box: Box, z: np.ndarray, tangents: bool, shift: np.ndarray | None
-) -> tuple[np.ndarray, ...]:
-    """Each member's loss, half its gradient, and JᵀJ. A few go at a time, to bound the memory."""
-    parts, count = [], CHUNK // (view.numbers * (1 + z.shape[1])) + 2
-    for i in range(0, max(len(z), 1), count):
-        some = slice(i, i + count)
-        r, J = view(z[some], tangents, None if shift is None else shift[some])
-        J *= np.hypot(z[some], box.unit)[:, : J.shape[1], None]
-        H = J @ J.mT
-        loss = np.where(np.isfinite(H).all(axis=(1, 2)), total(r), np.inf)
-        parts.append((loss, np.einsum("bqm,bm->bq", J, r), H))
-    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    def joined(self, other: "Pool") -> "Pool":
+        """The members of both."""
+        return Pool(np.concatenate([self.z, other.z]), np.append(self.loss, other.loss))
 
 
 @np.errstate(all="ignore")  # trials may blow up
 def descend(
-    view: View,
+    objective: LossFunction,
     box: Box,
     z: np.ndarray,
     steps: int,
     tolerance: float = 1e-2,
-    pinned: int | list[int] | None = None,
-    shift: np.ndarray | None = None,
+    pinned: int | np.ndarray | None = None,
+    data: np.ndarray | None = None,
 ) -> Pool:
     """Levenberg-Marquardt steps for a whole batch at once, which SciPy does not offer.
 
-    Steps are taken in the coordinates of `Box.squash`. A member stops when its next step promises
-    less than `tolerance` of its loss. `pinned` parameters stay put; `shift` goes to the view.
+    A member stops when its next step promises less than `tolerance` of its loss. The parameter at
+    the position `pinned`, one for all members or one for each, stays put.
     """
-    movable = np.ones(z.shape[1], bool)
-    movable[[] if pinned is None else pinned] = False
-    z, trial, damping = z.copy(), z, np.full(len(z), 1e-2)
-    loss, live = np.full(len(z), np.inf), np.arange(len(z))
-    slope, curvature = np.zeros(z.shape), np.zeros((*z.shape, z.shape[1]))
-    for step in range(steps + 1):
-        found, g, H = _quadratic(
-            view, box, trial, step < steps, None if shift is None else shift[live]
-        )
-        better = found < loss[live]
-        moved = live[better]
-        z[moved], loss[moved] = trial[better], found[better]
-        if step == steps:
-            break
-        slope[moved], curvature[moved] = g[better], H[better]
-        damping[live] = np.where(better, damping[live] / 8, np.maximum(damping[live] * 10, 1e-5))
+    movable = np.ones(z.shape, bool)
+    if pinned is not None:
+        movable[np.arange(len(z)), pinned] = False
+    z = z.copy()
+    loss = np.full(len(z), np.inf)
+    slope = np.zeros(z.shape)
+    curvature = np.zeros((*z.shape, z.shape[1]))
+    damping = np.full(len(z), FIRST_DAMPING)
 
-        here, g = z[live], slope[live]
-        free = movable & ~((here <= box.low) & (g > 0) | (here >= box.high) & (g < 0))
-        H, g = curvature[live] * free[:, None] * free[:, :, None], g * free
-        diagonal = np.einsum("bqq->bq", H)  # a writable view
-        diagonal += damping[live, None] * (diagonal + 100 * loss[live, None]) + 1e-12 * diagonal
-        diagonal += 1e-100
-        move = -np.linalg.solve(H, g[..., None])[..., 0]
-        promise = -np.einsum("bq,bq->b", move, g)
-        move /= np.maximum(1, np.abs(move).max(axis=1, keepdims=True))
-        going = promise > tolerance * loss[live]
-        trial = np.where(movable, box.unsquash(box.squash(here) + move), here)[going]
-        if not len(live := live[going]):
+    live = np.arange(len(z))
+    trial = z
+    for step in range(steps + 1):
+        if not len(live):
             break
+        last = step == steps
+        found = objective(trial, not last, None if data is None else data[live])
+        better = found.loss < loss[live]
+        moved = live[better]
+        z[moved] = trial[better]
+        loss[moved] = found.loss[better]
+        if last:
+            break
+        stride = box.stride(trial[better])  # steps are taken in the search coordinates
+        slope[moved] = found.slope[better] * stride
+        curvature[moved] = found.curvature[better] * stride[:, None] * stride[:, :, None]
+        stiffer = np.maximum(damping[live] * STIFFEN, LEAST_AFTER_FAILURE)
+        damping[live] = np.where(better, damping[live] / RELAX, stiffer)
+
+        here = z[live]
+        downhill = -slope[live]
+        blocked = (here <= box.low) & (downhill < 0) | (here >= box.high) & (downhill > 0)
+        free = movable[live] & ~blocked
+        move, promise = _damped_step(loss[live], downhill, curvature[live], damping[live], free)
+        going = promise > tolerance * loss[live]
+        trial = np.where(free, box.unsquash(box.squash(here) + move), here)[going]
+        live = live[going]
     return Pool(z, loss)
+
+
+def _damped_step(
+    loss: np.ndarray,
+    downhill: np.ndarray,
+    curvature: np.ndarray,
+    damping: np.ndarray,
+    free: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each member's step in its `free` coordinates, at most 1 long, and the fall it promises."""
+    matrix = curvature * free[:, None] * free[:, :, None]
+    downhill = downhill * free
+    diagonal = np.einsum("bqq->bq", matrix)  # a view that can be written to
+    damped = damping[:, None] * (diagonal + IDLE_CURVATURE * loss[:, None])
+    diagonal += damped + 1e-12 * diagonal + 1e-100  # the last two keep the matrix regular
+    move = np.linalg.solve(matrix, downhill[..., None])[..., 0]
+    promise = np.einsum("bq,bq->b", move, downhill)
+    return move / np.maximum(1, np.abs(move).max(axis=1, keepdims=True)), promise
+
+
+def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
+    """Converge from the one trial z, to a tiny share of a standard error."""
+    return descend(objective, box, z[None], steps=100, tolerance=1e-11)
 
 
 def thin(pool: Pool, box: Box, count: int, rng: Generator) -> Pool:
     """Keep `count` distinct members: the best overall, and the best in each range of a delay."""
-    z, loss = pool.best()
-    cells = np.round(box.squash(z) * 30) @ rng.random(z.shape[1])
-    distinct = np.sort(np.unique(cells, return_index=True)[1])
-    z, loss = z[distinct], loss[distinct]
-    priority = np.arange(len(z), dtype=float)
+    pool = pool.best()
+    cell_hash = np.round(box.squash(pool.z) * CELLS) @ rng.random(pool.z.shape[1])
+    pool = pool.take(np.sort(np.unique(cell_hash, return_index=True)[1]))
+    rank = np.arange(len(pool.z))
+    priority = rank.astype(float)
     if len(box.delays):
-        band = box.band(z, rng.choice(box.delays), BANDS)
-        place = np.cumsum(band[:, None] == np.arange(BANDS), axis=0)[np.arange(len(z)), band]
-        priority = np.minimum(priority, (place - 0.7) * BANDS + priority / max(len(z), 1))
-    keep = np.sort(np.argsort(priority)[:count])
-    return Pool(z[keep], loss[keep])
+        band = box.band(pool.z, rng.choice(box.delays), BANDS)
+        place_in_band = np.cumsum(band[:, None] == np.arange(BANDS), axis=0)[rank, band]
+        # The winner of each band goes just behind the best few overall. Rank breaks the ties.
+        as_winner = (place_in_band - 0.7) * BANDS + rank / max(len(rank), 1)
+        priority = np.minimum(priority, as_winner)
+    return pool.take(np.sort(np.argsort(priority)[:count]))
 
 
-def explore(problem: Problem, box: Box, z: np.ndarray, effort: int, rng: Generator) -> Pool:
-    """One round of the search from the starts z and fresh draws. Its cost grows with `effort`."""
-    size, starts = (12 + 4 * z.shape[1]) * effort, z
-    for fraction in problem.horizons():
-        view = View(problem, fraction, effort)
-        # Far into a long record no fresh draw stays in step with the data.
-        share = min(1.0, 60 * problem.pace / (fraction * problem.span))
-        if share > 0.3 or z is starts:
-            fresh = box.draw(rng, 4 * size, effort)
-            fresh = thin(Pool(fresh, total(view(fresh, False)[0])), box, size // 2, rng).z
-            z = np.concatenate([z, fresh, starts])
-        pool = thin(descend(view, box, z, 4), box, max(int(size * share) // 2, 4), rng)
-        z = pool.z if len(pool.z) else starts
-    return thin(descend(view, box, z, 12, 1e-3), box, size, rng)
+def horizons(setup: Setup) -> list[float]:
+    """The growing shares of each stretch that are fitted. The first just pins a trial down."""
+    records = [stretch.record for stretch in setup.stretches]
+    rows = max(np.sum(record.t >= record.t0) for record in records)
+    span = max(record.span for record in records)
+    unknowns = len(setup.parameters.positions(0))
+    first = max((8 + 2 * unknowns) / rows, 2 * setup.pace / span)
+    stages = max(round(-np.log(first) / np.log(GROWTH)), 0)
+    return [*np.geomspace(first, 1, 1 + stages)[:-1], 1.0]
 
 
-def polish(view: View, box: Box, z: np.ndarray) -> Pool:
-    """Converge from one start with SciPy's trust-region method."""
-    latest: dict[str, np.ndarray] = {}
-
-    def residuals(u: np.ndarray) -> np.ndarray:
-        z = box.unsquash(u)
-        r, J = view(z[None])
-        latest["J"] = J[0].T * np.hypot(z, box.unit)
-        return r[0] if np.isfinite(J).all() else r[0] * np.nan
-
-    limits = box.squash(box.low), box.squash(box.high)
-    try:
-        found = least_squares(
-            residuals, box.squash(z), lambda _: latest["J"], limits, gtol=1e-14, max_nfev=100
-        )
-    except ValueError:  # SciPy's word for a start that cannot be solved
-        return Pool(z[None], np.array([np.inf]))
-    return Pool(box.unsquash(found.x)[None], np.array([2 * found.cost]))
-
-
-def profile(
-    problem: Problem, box: Box, known: np.ndarray, q: int, values: np.ndarray, rng: Generator
+def sweep(
+    likelihood: Likelihood, box: Box, starts: np.ndarray, effort: int, rng: Generator
 ) -> Pool:
-    """The best fit with parameter q pinned at each of `values`, given some `known` minima."""
-    rough, n = View(problem, effort=2), len(values)
-
-    def best_of(*starts: np.ndarray) -> np.ndarray:
-        z = np.concatenate(starts)
-        z[:, q] = np.tile(values, len(starts))
-        z, loss = descend(rough, box, z, 8, 1e-3, pinned=q)
-        return z.reshape(len(starts), n, -1)[loss.reshape(-1, n).argmin(axis=0), np.arange(n)]
-
-    nearest = known[np.abs(values[:, None] - known[:, q]).argmin(axis=1)]
-    z = best_of(nearest, box.draw(rng, n, 1), box.draw(rng, n, 1))
-    for _ in progress(range(3), "profile"):  # a good fit spreads to its neighbours
-        z = best_of(z, np.roll(z, 1, axis=0), np.roll(z, -1, axis=0))
-    return descend(View(problem), box, z, 5, 1e-5, pinned=q)
+    """One round of the search, from `starts` and fresh draws. Its cost grows with `effort`."""
+    setup = likelihood.setup
+    size = (12 + 4 * len(setup.parameters.positions(0))) * effort
+    z = starts
+    for fraction in horizons(setup):
+        rough = likelihood.objective(fraction, effort)
+        hope = min(1.0, IN_STEP * setup.pace / (fraction * setup.span))
+        if hope > 0.3 or z is starts:
+            drawn = box.draw(rng, 4 * size, effort)
+            fresh = thin(Pool(drawn, rough(drawn, False).loss), box, size // 2, rng)
+            z = np.concatenate([z, fresh.z, starts])
+        survivors = thin(descend(rough, box, z, steps=4), box, max(int(size * hope) // 2, 4), rng)
+        z = survivors.z if len(survivors.z) else starts
+    return thin(descend(rough, box, z, steps=12, tolerance=1e-3), box, size, rng)

@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
+from nddekit import style
+from nddekit.style import array, axes, role, symbol, text
 from nddekit.training.parameters import entries, select
-
-from . import style
-from .style import array, axes, role, symbol, text
 
 if TYPE_CHECKING:
     from nddekit.training.descent import TrainingRecord

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, TwoSlopeNorm
 
-from .style import COLOURS, axes, symbol, text
+from nddekit.style import COLOURS, axes, symbol, text
 
 if TYPE_CHECKING:
     from nddekit.stability import Chart, Diagram

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from .style import COLOURS, array, role, subplots
+from nddekit.style import COLOURS, array, role, subplots
 
 if TYPE_CHECKING:
     from nddekit.training.theorem import Adjoint

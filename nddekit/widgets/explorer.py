@@ -9,8 +9,8 @@ from matplotlib.artist import Artist
 
 from nddekit import plots
 from nddekit.arrays import as_times
-from nddekit.plots.style import STYLE
 from nddekit.solver import solve
+from nddekit.style import STYLE
 from nddekit.training import parameters
 
 from .live import LiveFigure, follow

@@ -10,7 +10,7 @@ from PIL import Image
 
 from nddekit import plots
 from nddekit.plots.runs import TERRAIN, TRUTH
-from nddekit.plots.style import STYLE
+from nddekit.style import STYLE
 from nddekit.training.descent import Training
 from nddekit.training.landscapes import Landscape
 

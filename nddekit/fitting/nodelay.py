@@ -1,0 +1,52 @@
+"""Is there a delay at all? The best fit with none is the rival to beat."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from .likelihood import Likelihood
+from .search import Pool, descend
+from .setup import Setup
+from .strategy import CONVERGED, minima
+
+MOST_TESTS = 6  # with more delays than this, they are tested together
+
+
+class Absence(NamedTuple):
+    """Values of some free parameters at which a delay vanishes."""
+
+    positions: tuple[int, ...]
+    value: float
+
+
+def absences(setup: Setup) -> list[Absence]:
+    """One for each delay that its free parameters can take away."""
+    free = setup.parameters.free
+    held = {p.symbol: p.value for p in setup.parameters if not p.free}
+    found = {}
+    for lookback in setup.lookbacks:
+        symbols = {s.name: s for s in lookback.free_symbols}
+        positions = tuple(q for q, p in enumerate(free) if p.symbol in symbols)
+        known = {symbols[name]: value for name, value in held.items() if name in symbols}
+        # Most delays vanish when their parameters are 0, and that of x(q t) when q is 1.
+        for value in (1.0, 0.0) if positions else ():
+            gone = known | {symbols[free[q].symbol]: value for q in positions}
+            if lookback.subs(gone).is_zero:
+                found[positions] = Absence(positions, value)
+    # With x(t - a) and x(t - a - b), the second asks nothing new of a.
+    tests = [found[own] for own in found if not any(set(other) < set(own) for other in found)]
+    if len(tests) > MOST_TESTS:
+        zeros = {q for test in tests if test.value == 0 for q in test.positions}
+        return [Absence(tuple(sorted(zeros)), 0.0)] if zeros else []
+    return tests
+
+
+def least_loss(likelihood: Likelihood, absence: Absence, known: Pool, rng: Generator) -> float:
+    """Of the best fit without the delay. It starts from the `known` minima, and searches afresh."""
+    box = likelihood.setup.box.holding(np.array(absence.positions), absence.value)
+    starts = box.clip(known.z[:3])
+    pool = descend(likelihood.exact, box, starts, steps=25, tolerance=CONVERGED)
+    if np.any(box.low < box.high):
+        pool = pool.joined(minima(likelihood, starts, rng, efforts=(1,), box=box).pool)
+    return float(pool.loss.min())

@@ -1,0 +1,100 @@
+"""When did the experiment begin? Not at the first sample, if something drove it before that.
+
+A history that is held until the first sample would lose a dose that came earlier, and the fit
+would invent a delay to make up for it. So where `t0` is not given, the data choose it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import sympy
+from sympy.core.function import AppliedUndef
+
+from nddekit.arrays import as_array
+from nddekit.errors import SolveError
+from nddekit.models.series import Series
+
+from .data import Record
+from .likelihood import Note
+from .pose import delayed_states
+from .result import Result
+from .setup import Setup
+
+DECISIVE = 2.0  # a lead in log-likelihood that settles which start is meant
+DIFFERENT = 2.0  # standard errors between two estimates that make the choice matter
+
+
+def with_best_start(
+    fit: Callable[[list[Record]], Result], first: Result, open_: list[bool]
+) -> Result:
+    """The `first` result, or a refit from an earlier start that the data clearly prefer.
+
+    `open_` says for each experiment whether the user left its initial time open.
+    """
+    setup = first.inference.setup
+    results = [first]
+    for starts in _earlier_starts(setup, open_):
+        records = [replace(r, t0=t0) for r, t0 in zip(setup.records, starts, strict=True)]
+        try:
+            results.append(fit(records))
+        except SolveError:  # nothing can be solved from that start, so it is not the one
+            continue
+    if len(results) == 1:
+        return first
+
+    most = max(result.log_likelihood for result in results)
+    best, *others = [result for result in results if result.log_likelihood > most - DECISIVE]
+    for other in others:
+        for name, value in best.params.items():
+            noise = DIFFERENT * max(best.stderr[name], other.stderr[name]) + 1e-4 * abs(value)
+            if name in setup.equation.parameters and abs(other.params[name] - value) > noise:
+                raise ValueError(
+                    f"the system is driven before the first sample, and the data cannot tell when "
+                    f"its history ends: {name} is {value:.4g} for t0 = {_start(best)}, but "
+                    f"{other.params[name]:.4g} for t0 = {_start(other)}. Give t0"
+                )
+    text = (
+        f"The system is driven before the first sample, so earlier starts were tried too. The "
+        f"history was taken to end at t0 = {_start(best)}; give t0 if you know better."
+    )
+    return Result(best.inference, [Note(text)])
+
+
+def _start(result: Result) -> str:
+    starts = [f"{record.t0:g}" for record in result.inference.setup.records]
+    return ", ".join(dict.fromkeys(starts))
+
+
+def _earlier_starts(setup: Setup, open_: list[bool]) -> list[tuple[float, ...]]:
+    """Initial times for all the experiments, for each way in which they may have begun earlier."""
+    columns = []
+    for record, history, free in zip(setup.records, setup.histories, open_, strict=True):
+        levels = history.levels(setup.equation.states) if history else []
+        # Levels that are all fitted take up whatever came before, unless their past is read.
+        stated = history and any(str(level) not in history.unnamed for _, level in levels)
+        matters = levels and (stated or delayed_states(setup.equation, setup.observer))
+        columns.append(_candidates(setup, record) if free and matters else [record.t0] * 3)
+    given = tuple(record.t0 for record in setup.records)
+    return [starts for starts in dict.fromkeys(zip(*columns, strict=True)) if starts != given]
+
+
+def _candidates(setup: Setup, record: Record) -> list[float]:
+    """The time zero, the first change of an input, and an input's first sample."""
+    inputs = record.inputs.values()
+    change = min([record.t0, *map(_first_change, inputs)])
+    opening = min([record.t0, *(float(series.times[0]) for series in inputs)])
+    rhs = sympy.Tuple(*setup.equation.rhs)
+    hidden = {call: sympy.Dummy() for call in rhs.atoms(AppliedUndef)}
+    driven = opening < record.t0 or rhs.xreplace(hidden).has(setup.equation.t)
+    zero = 0.0 if driven and 0 < record.t0 < record.span else record.t0
+    return [zero, change, opening]
+
+
+def _first_change(series: Series) -> float:
+    """When a series leaves its first value."""
+    values = as_array(series.values).reshape(len(series.times), -1)
+    moved = np.flatnonzero((values != values[0]).any(axis=1))
+    if not len(moved):
+        return np.inf
+    return float(series.times[moved[0] if series.kind == "previous" else moved[0] - 1])
