@@ -5,7 +5,7 @@ from typing import Any
 
 from .errors import SolveError
 from .models.dde import DDE
-from .models.equation import equation
+from .models.definition import equation
 from .models.series import Series
 from .solver import solve
 from .solver.solution import Solution

@@ -1,14 +1,14 @@
 """Ready-made equations, with their sources."""
 
-from typing import Any
-
 import sympy
+from sympy import Expr
 
-from nddekit.models.equation import equation
+from nddekit.models.definition import equation
+from nddekit.models.tracing import Signal
 
 
 @equation
-def logistic(t: Any, x: Any, r: Any = 1.0, a: Any = 1.0, tau: Any = 1.0) -> Any:
+def logistic(t: Expr, x: Signal, r: float = 1.0, a: float = 1.0, tau: float = 1.0) -> Expr:
     """Growth that is checked by an earlier population. It oscillates for ever if r τ > π/2.
 
     Hutchinson, *Circular causal systems in ecology* (1948).
@@ -17,7 +17,7 @@ def logistic(t: Any, x: Any, r: Any = 1.0, a: Any = 1.0, tau: Any = 1.0) -> Any:
 
 
 @equation
-def decay(t: Any, x: Any, a: Any = -2.0, b: Any = -2.0, tau: Any = 1.0) -> Any:
+def decay(t: Expr, x: Signal, a: float = -2.0, b: float = -2.0, tau: float = 1.0) -> Expr:
     """Linear decay with a delayed term.
 
     The second experiment of Stephany et al., *Learning the Delay in Delay Differential Equations*.
@@ -27,8 +27,8 @@ def decay(t: Any, x: Any, a: Any = -2.0, b: Any = -2.0, tau: Any = 1.0) -> Any:
 
 @equation
 def mackey_glass(
-    t: Any, x: Any, beta: Any = 0.2, gamma: Any = 0.1, n: Any = 10.0, tau: Any = 17.0
-) -> Any:
+    t: Expr, x: Signal, beta: float = 0.2, gamma: float = 0.1, n: float = 10.0, tau: float = 17.0
+) -> Expr:
     """The production of blood cells. It is chaotic at the default values.
 
     Mackey and Glass, *Oscillation and chaos in physiological control systems* (1977).
@@ -38,28 +38,29 @@ def mackey_glass(
 
 @equation
 def planar_tanh(
-    t: Any,
-    x: Any,
-    y: Any,
-    a11: Any = -1.0,
-    a12: Any = 1.0,
-    a21: Any = -1.0,
-    a22: Any = -1.0,
-    tau: Any = 0.5,
-) -> Any:
+    t: Expr,
+    x: Signal,
+    y: Signal,
+    a11: float = -1.0,
+    a12: float = 1.0,
+    a21: float = -1.0,
+    a22: float = -1.0,
+    tau: float = 0.5,
+) -> tuple[Expr, Expr]:
     """v' = A tanh(v(t) + v(t - τ)) in the plane.
 
     Zhu, Guo and Lin, *Neural Delay Differential Equations* (2021), with the matrix of Holt, Qian
     and van der Schaar, *Neural Laplace* (2022).
     """
-    u, v = sympy.tanh(x(t) + x(t - tau)), sympy.tanh(y(t) + y(t - tau))
+    u = sympy.tanh(x(t) + x(t - tau))
+    v = sympy.tanh(y(t) + y(t - tau))
     return a11 * u + a12 * v, a21 * u + a22 * v
 
 
 @equation
 def blowflies(
-    t: Any, N: Any, P: Any = 8.0, N0: Any = 450.0, delta: Any = 0.19, tau: Any = 14.8
-) -> Any:
+    t: Expr, N: Signal, P: float = 8.0, N0: float = 450.0, delta: float = 0.19, tau: float = 14.8
+) -> Expr:
     """Adult flies that hatch from eggs laid τ days before.
 
     Gurney, Blythe and Nisbet, *Nicholson's blowflies revisited* (1980).
@@ -68,7 +69,7 @@ def blowflies(
 
 
 @equation
-def el_nino(t: Any, T: Any, alpha: Any = 0.75, tau: Any = 6.0) -> Any:
+def el_nino(t: Expr, T: Signal, alpha: float = 0.75, tau: float = 6.0) -> Expr:
     """The sea's temperature anomaly, pushed back by a wave that has crossed the Pacific.
 
     Suarez and Schopf, *A delayed action oscillator for ENSO* (1988).
@@ -78,14 +79,14 @@ def el_nino(t: Any, T: Any, alpha: Any = 0.75, tau: Any = 6.0) -> Any:
 
 @equation
 def sir(
-    t: Any,
-    S: Any,
-    I: Any,  # noqa: E741
-    R: Any,
-    beta: Any = 0.5,
-    gamma: Any = 0.1,
-    tau: Any = 4.0,
-) -> Any:
+    t: Expr,
+    S: Signal,
+    I: Signal,  # noqa: E741
+    R: Signal,
+    beta: float = 0.5,
+    gamma: float = 0.1,
+    tau: float = 4.0,
+) -> tuple[Expr, Expr, Expr]:
     """An epidemic in fractions of a population, with a latent period in its transmission.
 
     The delayed incidence of Cooke, *Stability analysis for a vector disease model* (1979).

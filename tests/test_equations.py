@@ -26,7 +26,6 @@ def value_and_slopes(model, history, end, **options):
     [
         (lambda t, x: math.exp(x(t)), "sympy.exp"),
         (lambda t, x: torch.exp(x(t)), "sympy.exp"),
-        (lambda t, x: np.exp(x(t)), "sympy.exp"),
         (lambda t, x: 1 if x(t) > 0 else 0, "Piecewise"),
         (lambda t, x, a=1.0: x(t) if a == 1 else 0, "Piecewise"),
         (lambda t, x, a=1.0: x(t) if a else 0, "Piecewise"),

@@ -20,6 +20,7 @@ KINDS = {
     **dict.fromkeys(["sin", "cos", "tan"], PHASE),
     **dict.fromkeys(["exp", "expm1", "sinh", "cosh", "tanh", "asinh"], TRANSITION),
     **dict.fromkeys(["atan", "erf", "erfc"], TRANSITION),
+    "expm1": TRANSITION,
     "log": RATIO,
 }
 

@@ -54,7 +54,7 @@ class Lowered(Rewriter):
         self._rows: dict[tuple[str, sympy.Expr], int] = {}
         self._columns = {name: column for column, name in enumerate(traced.states)}
         variables = {traced.t: T}
-        for column, name in enumerate(traced.defaults):
+        for column, name in enumerate(traced.parameters):
             variables[symbol(name)] = self._place(PARAMETER_ROW, column)
         super().__init__(traced.name, variables)
         self.rhs = [self.rewrite(part) for part in traced.rhs]
@@ -111,6 +111,9 @@ class Lowered(Rewriter):
                 return self._state(e)
             if e.name in self.traced.inputs:
                 return self._place(self._row(e.name, self.rewrite(e.args[0]), e), 0)
+        if forms := _over_common_denominator(e):
+            denominator, cleared = map(self.rewrite, forms)
+            return Select(Step(1 - denominator**2), cleared, super()._rewrite(e))
         return super()._rewrite(e)
 
     def _state(self, call: AppliedUndef) -> sympy.Symbol:
@@ -119,3 +122,34 @@ class Lowered(Rewriter):
         if row and row not in self.lags:
             self.lags[row] = sympy.expand_mul(self.traced.t - call.args[0])
         return self._place(row, self._columns[call.name])
+
+
+def _over_common_denominator(e: sympy.Basic) -> tuple[sympy.Expr, sympy.Expr] | None:
+    """For 1 / (a + b / u), where u vanishes with a state: u, and the same as u / (a u + b).
+
+    A Hill function is often typed as 1 / (1 + (K / x)**n), and starts from x = 0. Only the second
+    form has derivatives there, and only the first is safe where u overflows.
+    """
+    if not (e.is_Pow and e.base.is_Add and e.exp.is_Integer and e.exp < 0):
+        return None
+    poles = [
+        (term, factor, u)
+        for term in e.base.args
+        for factor in sympy.Mul.make_args(term)
+        if (u := _vanishing_inverse(factor)) is not None
+    ]
+    if len(poles) != 1:
+        return None
+    ((term, factor, u),) = poles
+    cleared = (e.base - term) * u + term / factor
+    return u, (u / cleared) ** -e.exp
+
+
+def _vanishing_inverse(factor: sympy.Expr) -> sympy.Expr | None:
+    """1 / factor, if the factor is x**-n or (K / x)**n for a state or an input x."""
+    if not (factor.is_Pow and factor.base.has(AppliedUndef)):
+        return None
+    if factor.exp.could_extract_minus_sign():
+        return None if factor.base.is_Add else 1 / factor
+    above, below = sympy.fraction(factor.base)
+    return None if above.has(AppliedUndef) else (below / above) ** factor.exp

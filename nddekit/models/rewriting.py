@@ -126,7 +126,7 @@ class Rewriter:
         args = [self.rewrite(arg) for arg in e.args]
         if e.is_Pow and not args[1].is_number:
             return Power(*args)
-        if e.is_Add or e.is_Mul or e.is_Pow:
+        if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, Step | Floor | Select | Power):
             return e.func(*args)
         if type(e) is SMOOTH.get(kind):
             return e.func(*args, evaluate=False)

@@ -1,29 +1,73 @@
 """Reading a Python function as mathematics, by calling it on SymPy symbols."""
 
+import copyreg
+import functools
 import inspect
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import sympy
+from sympy.core.function import UndefinedFunction
+from sympy.logic.boolalg import Boolean
+
+from .elementwise import as_number
+from .guards import guarded
+from .shapes import Shape, count, entries, read_shapes
+from .symbolic import NotAnArray, SymbolicArray, build, each, elements_of
 
 MAX_STATES = 1000
+MAX_PARAMETERS = 50_000
+
 _BRANCH = (
-    "A Python `if`, `min` or `max` cannot look at a state, a parameter or t. Use sympy.Max, "
-    "sympy.Min, or sympy.Piecewise((value, condition), (other, True))."
+    "A Python `if`, `and`, `or`, `in`, `min` or `max` cannot look at a state, an input, a "
+    "parameter or t. Use sympy.Max, sympy.Min, np.where(condition, value, other) or "
+    "sympy.Piecewise((value, condition), (other, True)), and join conditions with & and |."
 )
-_FUNCTION = "Use SymPy's functions, such as sympy.exp, and not those of math, NumPy or torch."
 _UNCALLED = "A state or input is a function of time: write x(t) or x(t - tau), and not x."
+_WHOLE = "For int() or round(), use np.floor. To choose by a value, use np.where."
+_SHAPES = (
+    "Each argument is one number, and the members of a batch are solved apart. To couple several, "
+    "make them an array, as in @nk.equation(shapes={'x': 4, 'drive': 4})."
+)
+_FUNCTION = (
+    "Use NumPy's or SymPy's functions, such as np.exp or sympy.exp, and not those of math or "
+    "torch. Collect expressions in a list or in np.zeros_like(x(t)), and not in an array of floats."
+)
+# The advice for an error whose text holds these words. The first that fits is given.
+_HINTS = {
+    "truth value": _BRANCH,
+    "Signal": _UNCALLED,
+    **dict.fromkeys(["to int", "int()", "round", "indices"], _WHOLE),
+    "requires a gradient": "To learn a value, make it a parameter: an argument with a default.",
+    "SympifyError": "SymPy's functions take one number. On an array use NumPy's, such as np.exp.",
+    "subscriptable": _SHAPES,
+    "iterable": _SHAPES,
+    "len()": _SHAPES,
+    "for @": _SHAPES,
+    **{f"attribute '{name}'": _SHAPES for name in ("sum", "mean", "shape", "T", "dot", "max")},
+    "": _FUNCTION,
+}
+_SECOND_ORDER = (
+    "Give an equation of higher order as a system of first order: with v = x', "
+    "x'' = -x(t - tau) is `def spring(t, x, v, tau=1.0): return v(t), -x(t - tau)`."
+)
 
 
 class Traced(NamedTuple):
-    """An equation as data. `rhs` holds applied functions, such as x(t - tau)."""
+    """An equation as data. `rhs` holds applied functions, such as x(t - tau).
+
+    `states`, `inputs` and `parameters` name single numbers, such as "W[0, 1]". `defaults` and
+    `shapes` go by the function's arguments.
+    """
 
     name: str
     t: sympy.Symbol
     states: tuple[str, ...]
     inputs: tuple[str, ...]
+    parameters: tuple[str, ...]
     defaults: dict[str, Any]
+    shapes: dict[str, Shape]
     rhs: tuple[sympy.Expr, ...]
 
 
@@ -32,71 +76,154 @@ def symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, real=True)
 
 
-class _Guarded(sympy.Symbol):
-    """A symbol that refuses `if a:` and `if a == 1:`, which would silently take one branch."""
-
-    __hash__ = sympy.Symbol.__hash__
-
-    def _refuse_user(self) -> None:
-        if not sys._getframe(2).f_globals.get("__name__", "").startswith("sympy"):
-            raise TypeError("cannot determine truth value of a parameter")
-
-    def __bool__(self) -> bool:
-        self._refuse_user()
-        return True
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float):
-            self._refuse_user()
-        return super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        if isinstance(other, int | float):
-            self._refuse_user()
-        return not super().__eq__(other)
+@functools.cache
+def function_of_time(name: str) -> UndefinedFunction:
+    """The function of a state or an input."""
+    return sympy.Function(name, real=True)
 
 
-def trace(function: Callable[..., Any], inputs: Sequence[str]) -> Traced:
+def _reduce_function(function: UndefinedFunction) -> tuple[Callable[..., Any], tuple[str]]:
+    return functools.partial(sympy.Function, **function._kwargs), (function.name,)
+
+
+copyreg.dispatch_table.setdefault(UndefinedFunction, _reduce_function)  # SymPy 1.13.1 has none
+
+
+class Signal:
+    """What the body gets for a state or an input: it is called with a time, or an array of them."""
+
+    def __init__(self, names: str | np.ndarray) -> None:
+        self.names = names
+
+    def __call__(self, time: object) -> Any:
+        return each(_value_at, self.names, time)
+
+    def __getitem__(self, index: Any) -> "Signal":
+        if isinstance(self.names, str):
+            raise NotAnArray(f"{self.names} was indexed")
+        return Signal(self.names[index])
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError("a Signal has no value without a time")
+
+    __bool__ = __eq__ = __ne__ = _sympy_ = __array__ = __iter__ = _refuse
+
+
+def _value_at(name: str, time: sympy.Expr) -> sympy.Expr:
+    return function_of_time(name)(time, evaluate=False)
+
+
+def stand_ins(names: Sequence[str], shape: Shape, of_time: bool) -> Any:
+    """What a body gets for the argument whose single numbers have those names."""
+    array = np.array(names, dtype=object).reshape(shape)
+    return Signal(array[()]) if of_time else each(symbol, array)
+
+
+def call_symbolically(name: str, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """Call a user's function on symbols. What it does to them is right, or else is refused."""
+    try:
+        with guarded():
+            return function(*args, **named)
+    except (TypeError, AttributeError, ValueError) as error:
+        text = f"{type(error).__name__} {error} {error.__cause__}"
+        if type(error) is ValueError and "setting an array element" not in text:
+            raise
+        hint = next(hint for words, hint in _HINTS.items() if words in text)
+        hint = _SHAPES if isinstance(error, NotAnArray) else hint
+        raise TypeError(f"{name} cannot be read as an equation ({error}). {hint}") from error
+
+
+def trace(
+    function: Callable[..., Any], inputs: Sequence[str], given_shapes: Mapping[str, int | Shape]
+) -> Traced:
     """Sort the function's arguments into time, states, inputs and parameters, and call it."""
     name = getattr(function, "__name__", "equation")
     arguments = list(inspect.signature(function).parameters.values())
     rest = [a for a in arguments[1:] if a.name not in inputs]
-    states = tuple(a.name for a in rest if a.default is a.empty)
+    states = [a.name for a in rest if a.default is a.empty]
     defaults = {a.name: a.default for a in rest if a.default is not a.empty}
     if not states or any(a.kind in (a.VAR_POSITIONAL, a.VAR_KEYWORD) for a in arguments):
         raise TypeError(
             f"{name} must name t, then each state, then each parameter with a default value, "
             "as in `def logistic(t, x, r=1.0, tau=1.0)`."
         )
-    if len(states) > MAX_STATES:
-        raise ValueError(f"{name} has over {MAX_STATES} states. Write it as an nk.DDE.")
-    for missing in set(inputs) - {a.name for a in arguments[1:]}:
+    shapes = read_shapes(given_shapes, [a.name for a in arguments[1:]])
+    for missing in set(inputs) - set(shapes):
         raise ValueError(f"The input {missing!r} is not an argument of {name}.")
+    _check_size(name, "states", count(states, shapes), MAX_STATES)
+    _check_size(name, "inputs", count(inputs, shapes), MAX_STATES)
+    _check_size(name, "parameters", count(defaults, shapes), MAX_PARAMETERS)
 
-    t = arguments[0].name
-    given: dict[str, Any] = {key: _Guarded(key, real=True) for key in (t, *defaults)}
-    plain = {guarded: symbol(key) for key, guarded in given.items()}
-    given |= {key: sympy.Function(key, real=True) for key in (*states, *inputs)}
-    try:
-        result = function(
-            *(given[a.name] for a in arguments if a.kind != a.KEYWORD_ONLY),
-            **{a.name: given[a.name] for a in arguments if a.kind == a.KEYWORD_ONLY},
-        )
-    except (TypeError, AttributeError, sympy.SympifyError) as error:
-        text = str(error)
-        hint = _BRANCH if "truth value" in text else _FUNCTION
-        hint = _UNCALLED if "UndefinedFunction" in text else hint
-        raise TypeError(f"{name} cannot be read as an equation ({text}). {hint}") from error
-
-    parts = list(result) if sympy.utilities.iterables.iterable(result) else [result]
-    if len(parts) != len(states):
-        raise ValueError(
-            f"{name} has {len(states)} state(s), {', '.join(states)}, but returns {len(parts)} "
-            "expression(s). Return one for each state, and give each parameter a default value."
-        )
-    rhs = [sympy.sympify(p) if isinstance(p, int | float) else p for p in parts]
-    if not all(isinstance(part, sympy.Expr) for part in rhs):
-        raise TypeError(f"{name} must return expressions, not {result!r:.60}. {_UNCALLED}")
-    return Traced(
-        name, symbol(t), states, tuple(inputs), defaults, tuple(p.xreplace(plain) for p in rhs)
+    t = symbol(arguments[0].name)
+    given = {t.name: t}
+    for key, shape in shapes.items():
+        given[key] = stand_ins(list(entries([key], shapes)), shape, of_time=key not in defaults)
+    result = call_symbolically(
+        name,
+        function,
+        *(given[a.name] for a in arguments if a.kind != a.KEYWORD_ONLY),
+        **{a.name: given[a.name] for a in arguments if a.kind == a.KEYWORD_ONLY},
     )
+    rates = build(_one_for_each_state(name, result, {key: shapes[key] for key in states}))
+    return Traced(
+        name,
+        t,
+        states=tuple(entries(states, shapes)),
+        inputs=tuple(entries(inputs, shapes)),
+        parameters=tuple(entries(defaults, shapes)),
+        defaults=defaults,
+        shapes=shapes,
+        rhs=tuple(_checked_rate(name, rate) for rate in rates),
+    )
+
+
+def _check_size(name: str, kind: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{name} has over {limit:,} {kind}: {size:,}. Write it as an nk.DDE.")
+
+
+def _one_for_each_state(name: str, result: object, states: Mapping[str, Shape]) -> list[object]:
+    """The rates in the order of the flat states.
+
+    The body may return a value for each of its state arguments, or else all of them in one vector.
+    """
+    if sympy.utilities.iterables.iterable(result) and not isinstance(
+        result, SymbolicArray | np.ndarray
+    ):
+        parts = list(result)  # type: ignore[call-overload]
+    else:
+        parts = [result]
+    if any(isinstance(part, Signal) for part in parts):
+        raise TypeError(f"{name} must return expressions. {_UNCALLED}")
+    arrays = [elements_of(part) for part in parts]
+    if len(states) == 1 and len(arrays) > 1 and len({array.shape for array in arrays}) == 1:
+        arrays = [np.stack(arrays)]  # the rows of one array
+    if len(arrays) == len(states):
+        try:
+            pairs = zip(arrays, states.values(), strict=True)
+            return [rate for array, shape in pairs for rate in np.broadcast_to(array, shape).flat]
+        except ValueError:
+            pass
+    rates = [rate for array in arrays for rate in array.flat]
+    if len(rates) == count(states, states) and (len(arrays) == 1 or len(arrays) != len(states)):
+        vectors = all(array.ndim <= 1 for array in arrays)
+        if vectors or max(arrays[0].shape) == len(rates):
+            return rates
+    listed = ", ".join(f"{key} {shape}" if shape else key for key, shape in states.items())
+    raise ValueError(
+        f"{name} has {len(states)} state(s), {listed}, but returns {len(rates)} expression(s), in "
+        f"the shape(s) {', '.join(str(array.shape) for array in arrays)}. Return one for each "
+        "state, give each parameter a default value, and name any array in shapes=."
+    )
+
+
+def _checked_rate(name: str, rate: object) -> sympy.Expr:
+    if not isinstance(rate, int | float | complex | np.number | sympy.Expr | Boolean):
+        raise TypeError(f"{name} must return expressions, not {rate!r:.60}.")
+    expression = as_number(rate)
+    for derivative in expression.atoms(sympy.Derivative):
+        if derivative.derivative_count > 1:
+            raise ValueError(f"{name} holds a second or higher derivative. {_SECOND_ORDER}")
+    if isinstance(rate, sympy.Eq):
+        raise TypeError(f"{name} must return the right-hand side alone, and not {rate}.")
+    return expression

@@ -42,7 +42,7 @@ class EquationRun(Run):
         self.equation, self.history, self.x0 = model.equation, history, x0
         self.span, self.settings, self.stops = span, settings, stops
         self.rtol, self.lenient = rtol, lenient
-        self.params = list(model.values().values())
+        self.params = self.equation.flatten(model.values())
         self.sources: tuple[np.ndarray, Any] | None = None
         if inputs or len(self.equation.lowered.sources) > 1:
             self.sources = input_pieces(self.equation, inputs)

@@ -6,7 +6,8 @@ import sympy
 from sympy.printing.precedence import PRECEDENCE
 
 from nddekit import textbook
-from nddekit.models.equation import Equation, EquationModel, Printer
+from nddekit.models.equation import Equation, EquationModel
+from nddekit.models.typeset import Printer
 
 from .theorem import require_smooth
 

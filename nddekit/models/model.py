@@ -1,0 +1,97 @@
+"""An equation with values for its parameters, as a PyTorch module."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from nddekit.arrays import as_tensor, attach
+
+from .lowering import STAIRCASE
+from .shapes import filled
+
+if TYPE_CHECKING:
+    from .equation import Equation
+
+
+class EquationModel(nn.Module):
+    """An equation with values for its parameters, each an attribute of that name."""
+
+    def __init__(self, equation: "Equation", values: dict[str, ArrayLike | Tensor]) -> None:
+        super().__init__()
+        self._definition = equation
+        for name, value in values.items():
+            setattr(self, name, value)
+
+    @property
+    def equation(self) -> "Equation":
+        """The equation, as its function reads now."""
+        return self._definition.current()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_definition" or name not in self._definition.defaults:
+            super().__setattr__(name, value)
+        else:
+            attach(self, name, filled(name, value, self._definition.shapes[name]))
+
+    def values(self) -> dict[str, Tensor]:
+        """Each parameter's tensor, in the order of the equation's arguments. An array is whole."""
+        own: dict[str, Any] = self._parameters
+        names = self.equation.defaults
+        return {name: own[name] if name in own else getattr(self, name) for name in names}
+
+    def numbers(self) -> dict[str, float]:
+        """The value of each of `equation.parameters`, for calls that take no batch."""
+        equation = self.equation
+        numbers: list[float] = []
+        for name, value in self.values().items():
+            if value.numel() != torch.Size(equation.shapes[name]).numel():
+                shape = tuple(value.shape)
+                raise ValueError(f"{name} is a batch of the shape {shape}. Give it one value.")
+            numbers += value.flatten().tolist()
+        return dict(zip(equation.parameters, numbers, strict=True))
+
+    def replace(self, /, **values: ArrayLike | Tensor) -> "EquationModel":
+        """A new model with these values, and copies of the others."""
+        copies = {name: value.tolist() for name, value in self.values().items()}
+        return self._definition(**(copies | values))
+
+    @property
+    def delays(self) -> Tensor:
+        """The constant delays of the state, along the last axis."""
+        equation = self.equation
+        zero = torch.zeros((), dtype=torch.float64)
+        return equation.torch_lags(equation.flatten(self.values()), zero)
+
+    def field(self, t: float | Tensor, x: Tensor, *delayed: Tensor) -> Tensor:
+        """The right-hand side in PyTorch, called like the field of an `nk.DDE`."""
+        equation = self.equation
+        if equation.inputs or len(delayed) != len(equation.lags):
+            raise ValueError("field() takes one delayed state for each delay, and has no inputs.")
+        p = equation.flatten(self.values())
+        t = as_tensor(t, "t")
+        z = [x]
+        states = iter(delayed)
+        for lookup, time in zip(equation.lowered.lookups, equation.torch_times, strict=True):
+            if not lookup.switch:
+                z.append(next(states))
+            elif lookup.source == STAIRCASE:
+                z.append(time(p, t, *z).floor().to(x))
+            else:
+                z.append((time(p, t, *z) > 0).to(x))
+        value = equation.torch_rhs(p, t, *z)
+        return value.expand(torch.broadcast_shapes(value.shape, x.shape))
+
+    def _shown(self) -> dict[str, str]:
+        """A number's value, or an array's shape."""
+        return {
+            name: f"({'×'.join(map(str, value.shape))})" if value.ndim else f"{value.item():.4g}"
+            for name, value in self.values().items()
+        }
+
+    def __repr__(self) -> str:
+        return f"{self.equation.name}({', '.join(f'{k}={v}' for k, v in self._shown().items())})"
+
+    def _repr_latex_(self) -> str:
+        return rf"$\displaystyle {self.equation.latex(self._shown())}$"

@@ -1,0 +1,85 @@
+"""Array arguments, and the flat list of single numbers that the rest of the kit sees."""
+
+import math
+from collections.abc import Collection, Mapping
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from nddekit.arrays import as_tensor
+from nddekit.checks import require_known
+
+Shape = tuple[int, ...]
+
+
+def read_shapes(given: Mapping[str, int | Shape], arguments: Collection[str]) -> dict[str, Shape]:
+    """The shape of each argument, which is () for a single number."""
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"shapes is {given!r:.60}. Give names with shapes: {{'x': 3, 'W': (3, 3)}}."
+        )
+    shapes: dict[str, Shape] = dict.fromkeys(arguments, ())
+    for name, shape in given.items():
+        require_known(name, arguments, "state, input or parameter")
+        lengths = shape if isinstance(shape, tuple | list) else [shape]
+        if not all(isinstance(length, Integral) and length > 0 for length in lengths):
+            raise ValueError(
+                f"The shape of {name} is {shape!r}, but must be a positive whole number or a tuple "
+                "of them."
+            )
+        shapes[name] = tuple(map(int, lengths))
+    return shapes
+
+
+def count(names: Collection[str], shapes: Mapping[str, Shape]) -> int:
+    """How many single numbers those arguments hold."""
+    return sum(math.prod(shapes[name]) for name in names)
+
+
+def entry_name(name: str, index: Shape) -> str:
+    """The name of one number in an argument.
+
+    >>> entry_name("W", (0, 1)), entry_name("tau", ())
+    ('W[0, 1]', 'tau')
+    """
+    return f"{name}{list(index)}" if index else name
+
+
+def entries(names: Collection[str], shapes: Mapping[str, Shape]) -> dict[str, tuple[str, Shape]]:
+    """Each single number's argument and index, by its name, in the order of the flat list."""
+    return {
+        entry_name(name, index): (name, index)
+        for name in names
+        for index in np.ndindex(shapes[name])
+    }
+
+
+def filled(name: str, value: ArrayLike | Tensor, shape: Shape) -> ArrayLike | Tensor:
+    """A parameter's value, which must end in its shape. One plain number fills an array."""
+    if not shape:
+        return value
+    given = as_tensor(value, name).shape
+    if not given and not isinstance(value, Tensor):
+        return np.full(shape, value)
+    if given[-len(shape) :] != shape:
+        raise ValueError(
+            f"{name} has the shape {tuple(given)}, but shapes= gives it {shape}. Its last axes "
+            "must be those, and any before them are a batch."
+        )
+    return value
+
+
+def with_entries(
+    name: str, value: ArrayLike | Tensor, shape: Shape, changes: Mapping[Shape, ArrayLike | Tensor]
+) -> ArrayLike | Tensor:
+    """An array with new values at some indices. Each of them may be a batch."""
+    whole = as_tensor(filled(name, value, shape), name)
+    parts = {index: as_tensor(part, entry_name(name, index)) for index, part in changes.items()}
+    batch = np.broadcast_shapes(whole.shape[: -len(shape)], *{p.shape for p in parts.values()})
+    whole = whole.expand(*batch, *shape).clone()
+    for index, part in parts.items():
+        whole[(slice(None),) * len(batch) + index] = part
+    given_tensors = any(isinstance(part, Tensor) for part in (value, *changes.values()))
+    return whole if given_tensors else whole.numpy()

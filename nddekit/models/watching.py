@@ -1,0 +1,189 @@
+"""Noticing a change in what a function takes from outside its arguments.
+
+An equation is read once, so a global, a closure's variable or an entry of a dictionary goes into it
+as a plain number. A `Watch` lists all that the function can reach, as questions that take tens of
+nanoseconds each. It errs on the side of a false alarm, which only costs another reading.
+"""
+
+import dis
+import functools
+import inspect
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+# Their functions, classes and modules are taken not to change.
+_LIBRARIES = {"nddekit", "numpy", "pandas", "scipy", "sympy", "torch", *sys.stdlib_module_names}
+# Code that holds one of these names may reach any attribute.
+_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
+
+
+class Watch:
+    """What the function can reach now. `unchanged` holds a test for each thing, by its name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.unchanged: list[tuple[str, Callable[[], bool]]] = []
+        self._attributes: set[str] = set()  # all names in the code that was reached
+        self._visited: dict[int, object] = {}
+        self._pending: deque[tuple[str, object]] = deque()
+        # A method can name attributes of an object that was visited before it.
+        known = -1
+        while known < len(self._attributes):
+            known = len(self._attributes)
+            self.unchanged.clear()
+            self._visited.clear()
+            self._pending.append((getattr(function, "__name__", "self"), function))
+            while self._pending:
+                self._visit(*self._pending.popleft())
+        self._visited.clear()
+
+    def changed(self) -> list[str]:
+        """The names of what has changed."""
+        return [name for name, test in self.unchanged if not test()]
+
+    def _visit(self, name: str, value: Any) -> None:
+        if isinstance(value, int | float | str | np.generic | None) or id(value) in self._visited:
+            return
+        self._visited[id(value)] = value
+        if isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, MethodType):
+            self._pending += [(name, value.__self__), (name, value.__func__)]
+        elif isinstance(value, functools.partial):
+            self._pending += [(name, value.func), (name, value.args), (name, value.keywords)]
+        elif isinstance(value, staticmethod | classmethod):
+            self._pending.append((name, value.__func__))
+        elif isinstance(value, property):
+            self._pending.append((name, value.fget))
+        elif hasattr(type(value), "__array__"):
+            self._array(name, value)
+        else:
+            if isinstance(value, dict | list | tuple | set | deque):
+                self._container(name, value)
+            self._object(name, value)
+
+    def _function(self, function: FunctionType) -> None:
+        if hasattr(function, "__wrapped__"):
+            self._pending.append((function.__name__, function.__wrapped__))
+        if _in_library(function.__globals__.get("__name__")):
+            return
+        for code in _nested(function.__code__):
+            self._attributes.update(code.co_names)
+            self._attributes.update(text for text in code.co_consts if isinstance(text, str))
+            for instruction in dis.get_instructions(code):
+                if instruction.opname == "LOAD_GLOBAL":
+                    self._binding(instruction.argval, function.__globals__, instruction.argval)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._cell(name, cell)
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            if len(self._visited) > 1:  # the equation's own defaults are its parameters
+                self._pending.append((f"a default of {function.__name__}", default))
+
+    def _binding(self, name: str, scope: Mapping[str, Any], key: str) -> None:
+        """A variable that was deleted has not changed: there is nothing else to read."""
+        value = scope.get(key)
+        if key in scope and not (isinstance(value, ModuleType) and _in_library(value.__name__)):
+            self.unchanged.append((name, lambda: scope.get(key, value) is value))
+            self._pending.append((name, value))
+
+    def _cell(self, name: str, cell: CellType) -> None:
+        def contents(otherwise: object) -> object:
+            try:
+                return cell.cell_contents
+            except ValueError:  # it is empty
+                return otherwise
+
+        value = contents(None)
+        self.unchanged.append((name, lambda: contents(value) is value))
+        self._pending.append((name, value))
+
+    def _array(self, name: str, array: Any) -> None:
+        def contents() -> tuple[tuple[int, ...], object]:
+            numbers = array.numpy(force=True) if isinstance(array, Tensor) else np.asarray(array)
+            plain = numbers.dtype != object
+            return numbers.shape, numbers.tobytes() if plain else repr(numbers.tolist())
+
+        before = contents()
+        self.unchanged.append((name, lambda: contents() == before))
+
+    def _container(self, name: str, container: Any) -> None:
+        items = container.values() if isinstance(container, dict) else container
+        before = list(items)
+
+        def unchanged() -> bool:
+            return len(items) == len(before) and all(map(operator.is_, items, before))
+
+        if not isinstance(container, tuple):
+            self.unchanged.append((name, unchanged))
+        self._pending += [(name, item) for item in before]
+
+    def _object(self, name: str, value: Any) -> None:
+        """A module, a class or an instance, of which only the attributes in the code matter."""
+        if isinstance(value, ModuleType | type):
+            if _in_library(value.__name__ if isinstance(value, ModuleType) else value.__module__):
+                return
+            self._pending += [(name, base) for base in getattr(value, "__bases__", ())]
+        else:
+            self._pending.append((name, type(value)))
+        scopes = [getattr(value, "__dict__", {})]
+        if isinstance(value, nn.Module):
+            scopes += [value._parameters, value._buffers, value._modules]
+        for scope in scopes:
+            for key in filter(self._matters, list(scope)):
+                self._binding(f"{name}.{key}", scope, key)
+        for key in filter(self._matters, dir(type(value))):
+            if not key.startswith("__") and not _in_library(type(value).__module__):
+                self._attribute(f"{name}.{key}", value, key)
+
+    def _attribute(self, name: str, instance: object, key: str) -> None:
+        """What an instance has from its class: a slot, or a value that it may come to override."""
+        found = inspect.getattr_static(type(instance), key, None)
+        if hasattr(found, "__get__") and not inspect.ismemberdescriptor(found):
+            return  # a method or a property, whose code is visited with the class
+        value = getattr(instance, key, None)
+        self.unchanged.append((name, lambda: getattr(instance, key, value) is value))
+        self._pending.append((name, value))
+
+    def _matters(self, key: object) -> bool:
+        if key in self._attributes or key in (
+            "__call__",
+            "__getitem__",
+            "__getattr__",
+            "__wrapped__",
+        ):
+            return True
+        return not self._attributes.isdisjoint(_ANY_ATTRIBUTE) and not str(key).startswith("__")
+
+
+def _in_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the lambdas and comprehensions in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def loop_variables(frame: FrameType) -> set[str]:
+    """The variables of the `for` loops that the frame is inside."""
+    names = set()
+    naming = False
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.opname == "FOR_ITER":
+            naming = instruction.offset < frame.f_lasti < instruction.argval
+        elif naming and instruction.opname.startswith("STORE"):
+            names.add(instruction.argval)
+        elif not instruction.opname.startswith(("UNPACK", "EXTENDED")):
+            naming = False
+    return names

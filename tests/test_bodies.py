@@ -1,0 +1,334 @@
+"""What people type in an equation's body is right, or is refused with the way to write it."""
+
+import copy
+import dataclasses
+import functools
+import math
+import pickle
+import sys
+import types
+
+import numpy as np
+import pytest
+import scipy.special
+import sympy
+import torch
+from pytest import approx
+
+import nddekit as nk
+from nddekit.models.vectorised import Vectorised
+
+
+def end(model, history=1.0, span=1, **options):
+    return nk.solve(model, history, [0, span], **options).x[-1].squeeze().tolist()
+
+
+BRANCHES = [
+    lambda t, x, u, a=1.0: 1 if u(t - 1) == 1 else 0,
+    lambda t, x, u, a=1.0: 1 if 1.0 != x(t) else 0,  # noqa: SIM300
+    lambda t, x, u, a=1.0: 1 if u(t) else 0,
+    lambda t, x, u, a=1.0: 0 if not 2 * a else 1,
+    lambda t, x, u, a=1.0: 1 if sympy.floor(t) % 2 == 0 else 0,
+    lambda t, x, u, a=1.0: 1 if sympy.exp(a) == x(t) else 0,
+    lambda t, x, u, a=1.0: 1 if sympy.Integer(1) == a else 0,
+    lambda t, x, u, a=1.0: 1 if np.float64(1) == a + 1 else 0,
+    lambda t, x, u, a=1.0: 1 if (t > 1) & (t < 2) else 0,
+    lambda t, x, u, a=1.0: 1 if 1 < t < 2 else 0,
+    lambda t, x, u, a=1.0: 1 if u(t) in (1, 2) else 0,
+    lambda t, x, u, a=1.0: 1 if u(t) in {1, 2} else 0,
+    lambda t, x, u, a=1.0: 1 if a not in range(3) else 0,
+    lambda t, x, u, a=1.0: {0: 1.0, 1: 2.0}.get(u(t), 0),
+    lambda t, x, u, a=1.0: {0: 1.0, 1: 2.0}[a],
+    lambda t, x, u, a=1.0: u(t) and x(t),
+    lambda t, x, u, a=1.0: a or 1,
+    lambda t, x, u, a=1.0: float(bool(x(t))),
+    lambda t, x, u, a=1.0: int(t > 1),
+    lambda t, x, u, a=1.0: 1 if any([x(t), u(t)]) else 0,
+    lambda t, x, u, a=1.0: np.max([x(t), u(t)]),
+]
+
+
+@pytest.mark.parametrize("body", BRANCHES)
+def test_a_python_branch_is_refused(body):
+    with pytest.raises(TypeError, match=r"np\.where"):
+        nk.equation(inputs=["u"])(body)
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        (lambda t, x: int(t), "np.floor"),
+        (lambda t, x: round(x(t)), "np.floor"),
+        (lambda t, x: [1, 2][t], "np.where"),
+        (lambda t, x: 1 if x else 0, r"x\(t\)"),
+        (lambda t, x: np.exp(x), r"x\(t\)"),
+        (lambda t, x: np.mean(x(t - 1)), "shapes="),
+        (lambda t, x, a=(1, 2): np.sum(a * x(t)), "shapes="),
+        (lambda t, x: np.roll(x(t), 1), "shapes="),
+        (lambda t, x: np.max(x(t)), "shapes="),
+        (lambda t, x: np.add.reduce(x(t)), "shapes="),
+        (lambda t, x: x(t).mean(), "shapes="),
+        (lambda t, x: sum(x(t)), "shapes="),
+        (lambda t, x: x(t)[0], "shapes="),
+        (lambda t, x, W=1.0: W @ x(t), "shapes="),
+        (lambda t, x: np.eye(2) @ x(t), "shapes="),
+        (lambda t, x: np.ones(2) * x(t), "shapes="),
+        (lambda t, x: scipy.special.j0(x(t)), "cannot hold the function j0"),
+        (lambda t, x: 1j * x(t - 1), "z = u \\+ i v"),
+        (lambda t, x: np.exp(1j * t), "z = u \\+ i v"),
+        (lambda t, x: -x(t - 1).diff(t, 2), r"return v\(t\), -x"),
+        (lambda t, x: sympy.Eq(x(t).diff(t, 2), -x(t - 1)), r"return v\(t\), -x"),
+    ],
+)
+def test_a_refusal_says_how_to_write_it(body, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        nk.equation(body)
+
+
+def test_sympy_is_as_it_was_after_a_refusal():
+    with pytest.raises(TypeError):
+        nk.equation(lambda t, x: 1 if x(t) == 1 else 0)
+    a = sympy.Symbol("a")
+    assert (a == 1) is False and a and a in {a} and (a**2).exp == 2
+    with pytest.raises(TypeError):
+        np.exp(a)
+
+
+@pytest.mark.parametrize(
+    ("body", "area"),
+    [
+        (lambda t, x, u: 3 * (t < 1.5), 4.5),
+        (lambda t, x, u: (t >= 1) * (t < 3) - (t > 3) / 2, 1.5),
+        (lambda t, x, u: 1 - ((t < 1) | (t > 2)), 1),
+        (lambda t, x, u: t > 1, 3),
+        (lambda t, x, u: np.float64(2) * (u(t) == 1), 2),
+        (lambda t, x, u: sympy.Piecewise((1, u(t) != 1), (0, True)), 3),
+        (lambda t, x, u: np.where(u(t), 5, 1), 16),
+        (lambda t, x, u: np.select([t < 1, t < 2], [1, 10], 100), 211),
+        (lambda t, x, u: np.clip(t, 1, 2), 6.5),
+        (lambda t, x, u: np.mean([t, 3 * t]), 16),
+        (lambda t, x, u: np.exp(np.array([t, 0 * t + sympy.log(t**2 + 1)]))[1], 4 + 64 / 3),
+        (lambda t, x, u: np.log(np.exp(np.array([t**2, t]))).sum(), 8 + 64 / 3),
+    ],
+)
+def test_conditions_and_numpy_in_a_body(body, area):
+    inputs = {"u": nk.Series([0, 1, 2, 4], [0, 1, 2, 2], "previous")}
+    assert end(nk.equation(inputs=["u"])(body)(), 0.0, 4, inputs=inputs) == approx(area)
+
+
+UFUNCS = """exp expm1 exp2 log log1p log2 log10 sqrt cbrt square reciprocal sin cos tan arcsin
+arccos arctan sinh cosh tanh arcsinh arctanh abs fabs sign deg2rad rad2deg sinc"""
+OF_TWO = "arctan2 hypot power maximum minimum logaddexp heaviside copysign"
+SPECIAL = "erf gamma gammaln expit logit ndtr"
+IN_SYMPY = """exp log sqrt sin cos tan asin acos atan sinh cosh tanh asinh atanh erf erfc gamma
+loggamma factorial cot sec csc coth sech csch acot asech acsch Abs"""
+FUNCTIONS = {
+    **{f"np.{name}": getattr(np, name) for name in UFUNCS.split()},
+    **{
+        f"np.{name}": lambda y, name=name: getattr(np, name)(y, 1 - y**2) for name in OF_TWO.split()
+    },
+    **{name: getattr(scipy.special, name) for name in SPECIAL.split()},
+    **{f"sympy.{name}": getattr(sympy, name) for name in IN_SYMPY.split()},
+    "np.arccosh": lambda y: np.arccosh(1 + y),
+    "sympy.acosh": lambda y: sympy.acosh(1 + y),
+    "sympy.atan2": lambda y: sympy.atan2(y, -2),
+    "inverses beyond 1": lambda y: sympy.asec(1 + y) + sympy.acsc(2 + y) + sympy.acoth(3 + y),
+    "gamma below 0": lambda y: sympy.gamma(y - 1) + sympy.gamma(y - 2),
+    "cbrt below 0": lambda y: np.cbrt(-y),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_listed_function_with_its_gradient(name, gradient):
+    """Until the delay has passed, x' is the constant f(a c), where c is the history."""
+    f = FUNCTIONS[name]
+    model = nk.equation(lambda t, x, a=0.8: f(a * x(t - 2)))(a=0.8)
+    c = torch.tensor([0.5], dtype=torch.float64, requires_grad=True)
+    x = nk.solve(model, c, [0, 1], gradient=gradient, method="euler", dt=1).x[-1]
+    x.backward()
+    slope = (float(f(0.4 + 1e-6)) - float(f(0.4 - 1e-6))) / 2e-6
+    assert x.item() == approx(0.5 + float(f(0.4)), rel=1e-12)
+    assert [model.a.grad, c.grad] == approx([0.5 * slope, 1 + 0.8 * slope], rel=1e-7, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("typed", "usual"),
+    [
+        (lambda y, K: 1 / (1 + (K / y) ** 2), lambda y, K: y**2 / (y**2 + K**2)),
+        (lambda y, K: 1 / (1 + K / y), lambda y, K: y / (y + K)),
+        (
+            lambda y, K: 1 / (1 + (K / y) ** (K / 2)),
+            lambda y, K: y ** (K / 2) / (y ** (K / 2) + K ** (K / 2)),
+        ),
+        (lambda y, K: (1 + K * y**-3) ** -1, lambda y, K: y**3 / (y**3 + K)),
+    ],
+)
+def test_a_hill_function_that_divides_by_zero(typed, usual, gradient):
+    def solved(hill):
+        model = nk.equation(lambda t, x, K=2.0, tau=1.0: 0.5 + hill(x(t - tau), K) - x(t))()
+        c = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+        x = nk.solve(model, c, [0, 3], gradient=gradient).x[-1]
+        return [x.item(), *(g.item() for g in torch.autograd.grad(x, [model.K, model.tau, c]))]
+
+    assert solved(typed) == approx(solved(usual), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda y, k: 1 / (1 + np.exp(1000 * k + y)),
+        lambda y, k: np.sqrt(np.maximum(k * y - 1, 0)),
+        lambda y, k: np.exp(-k / y),
+    ],
+)
+def test_a_term_that_is_flat_has_no_slope(rate):
+    model = nk.equation(lambda t, x, k=1.0: k + rate(x(t - 2), k))()
+    nk.solve(model, 0.0, [0, 1]).x[-1].backward()
+    assert model.k.grad == approx(1)
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [lambda y: y**-2, sympy.log, lambda y: np.sqrt(y - 1), lambda y: np.maximum(np.log(y - 1), 0)],
+)
+def test_what_is_undefined_stops_the_solve(rate):
+    with pytest.raises(nk.SolveError):
+        end(nk.equation(lambda t, x: rate(x(t - 1)))(), 0.0)
+
+
+def test_vectorised_expressions_and_their_slopes():
+    t, a = sympy.symbols("t a", real=True)
+    y = sympy.Function("x", real=True)(t - a)
+    f = Vectorised([a * sympy.Heaviside(y), sympy.Mod(y, a), 2], [y, a], by=[a])
+    for twin in (f, pickle.loads(pickle.dumps(f))):
+        values, slopes = twin.with_slopes([[[-1.0, 3.0], [7.0, 2.0]]])
+        assert values.tolist() == [[[0, 2, 2], [2, 1, 2]]]
+        assert slopes[..., 0].tolist() == [[[0, 1, 0], [1, -3, 0]]]
+
+
+# What a body takes from outside its arguments. With the history 1, x' = -k x(t - 1) gives 1 - k.
+RATE = 1.0
+
+
+def rate_by_helper():
+    return RATE
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    k: float
+
+
+class Settings:
+    scale = 1.0
+
+    def __init__(self):
+        self.inner = {"k": [1.0]}
+
+    @property
+    def k(self):
+        return self.scale * self.inner["k"][0]
+
+
+def setting(index):
+    return lambda holder: holder.__setitem__(index, 0.25)
+
+
+def assigning(name):
+    return lambda holder: setattr(holder, name, 0.25)
+
+
+def module_with_k():
+    module = types.ModuleType("settings")
+    module.k = 1.0
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: {"k": 1.0}, lambda held: held["k"], setting("k")),
+        (dict, lambda held: held.get("k", 1.0), setting("k")),
+        (lambda: [2.0, 1.0], lambda held: held[1], setting(1)),
+        (lambda: np.ones((2, 2)), lambda held: held[1, 0], setting(1)),
+        (lambda: torch.ones(2), lambda held: held[0].item(), setting(0)),
+        (lambda: types.SimpleNamespace(k=1.0), lambda held: held.k, assigning("k")),
+        (lambda: Slotted(1.0), lambda held: held.k, assigning("k")),
+        (Settings, lambda held: held.k, assigning("scale")),
+        (Settings, lambda held: held.k, lambda held: setting(0)(held.inner["k"])),
+        (lambda: type("Own", (), {"k": 1.0}), lambda held: held.k, assigning("k")),
+        (module_with_k, lambda held: held.k, assigning("k")),
+        (
+            lambda: functools.partial(np.sum, np.ones(1)),
+            lambda f: f(),
+            lambda f: f.args[0].fill(0.25),
+        ),
+    ],
+)
+def test_a_change_inside_a_captured_object_is_followed(make, read, change):
+    held = make()
+    equation = nk.equation(lambda t, x: -read(held) * x(t - 1))
+    before = equation()
+    assert end(before) == approx(0)
+    change(held)
+    assert end(before) == end(equation()) == approx(0.75)
+    assert "0.25" in repr(equation)
+
+
+def test_a_changed_global_or_closure_is_followed(monkeypatch):
+    k = 1.0
+    model = nk.equation(lambda t, x: -k * rate_by_helper() * x(t - 1))()
+    copied = copy.deepcopy(model)
+    pickled = pickle.dumps(model)
+    monkeypatch.setattr(sys.modules[__name__], "RATE", 0.5)
+    assert end(model) == approx(0.5)
+    k = 0.5
+    assert end(model) == end(copied) == end(model.replace()) == approx(0.75)
+    assert end(pickle.loads(pickle.dumps(model))) == approx(0.75)
+    assert end(pickle.loads(pickled)) == approx(0)
+    k = "something else"
+    with pytest.raises(ValueError, match="takes k from outside"):
+        end(model)
+
+
+def test_a_gradient_belongs_to_the_solve_before_a_change():
+    k = 2.0
+    model = nk.equation(lambda t, x, a=1.0: -k * a * x(t - 1))()
+    x = nk.solve(model, 1.0, [0, 1]).x[-1]
+    k = 5.0
+    assert end(model) == approx(-4)
+    x.backward()
+    assert model.a.grad == approx(-2)
+
+
+def test_equations_made_in_a_loop_keep_their_own_values():
+    rates = {"scale": 1.0}
+    models = []
+    for k in (0.25, 0.5):
+        models.append(nk.equation(lambda t, x: -k * rates["scale"] * x(t - 1))())  # noqa: B023
+    for k in range(2):  # noqa: B007
+        assert [end(model) for model in models] == approx([0.75, 0.5])
+    rates["scale"] = 2.0
+    with pytest.raises(ValueError, match="k no longer has the value"):
+        end(models[0])
+
+
+def test_a_function_that_is_read_twice_gives_two_equations():
+    rates = {}
+
+    def decay(t, x):
+        return -rates["k"] * x(t - 1)
+
+    models = []
+    while len(models) < 3:
+        rates["k"] = len(models)
+        models.append(nk.equation(decay)())
+    assert [end(model) for model in models] == approx([1, 0, -1])
+
+
+def test_a_captured_tensor_cannot_lose_its_gradient():
+    k = torch.tensor(math.pi, requires_grad=True)
+    for body in (lambda t, x: -k * x(t - 1), lambda t, x: x(t - k)):
+        with pytest.raises(TypeError, match="make it a parameter"):
+            nk.equation(body)
+    assert end(nk.equation(lambda t, x: -k.item() * x(t - 1))()) == approx(1 - math.pi)
