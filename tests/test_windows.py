@@ -81,6 +81,22 @@ def test_learn_says_that_a_sine_has_no_one_delay():
     assert "do not single out" in repr(learn(EVEN, data, bounds=(0.8, 2.4), hidden=[4]))
 
 
+@pytest.mark.parametrize(
+    ("model", "t", "bounds", "noise", "law"),
+    [
+        (nk.systems.logistic(tau=1.9), np.arange(300) * 0.2, (0.5, 5), 0.0, "growth"),
+        (nk.systems.mackey_glass(tau=10.0), np.arange(400.0), (5, 30), 0.03, "feedback"),
+    ],
+    ids=["logistic", "Mackey-Glass"],
+)
+def test_on_a_cycle_learn_takes_the_delay_of_a_simple_law_and_says_so(model, t, bounds, noise, law):
+    x = nk.solve(model, 0.5, np.r_[-t[-1], t]).x.detach().numpy()[1:]
+    x += noise * x.std() * np.random.default_rng(0).normal(size=x.shape)
+    result = learn(t, x, bounds, hidden=[6])
+    assert result.delays == pytest.approx([model.tau.item()], rel=0.02)
+    assert "do not single out" in repr(result) and law in repr(result)
+
+
 def test_learn_reports_the_error_on_the_samples_as_given():
     result = learn(EVEN, np.random.default_rng(0).normal(size=len(EVEN)), (1, 3), hidden=[4])
     assert result.rms == pytest.approx(1, abs=0.1) and "forecasts are poor" in repr(result)
