@@ -15,6 +15,7 @@ from .setup import Setup
 from .unknowns import Parameter, Parameters
 
 ROOM = 20  # our own bounds lie this many typical sizes from zero
+CLEARANCE = 4  # and at least this many times as far as any plausible estimate
 CROWDED = 0.7  # a delay past this share of our bound has no room for its interval
 # In the balance of terms, the weights of a size that was measured and of a starting value.
 FIRM, LOOSE = 100.0, 0.01
@@ -90,9 +91,24 @@ def widened(setup: Setup, z: np.ndarray) -> Setup | None:
             wider[parameter] = replace(parameter, low=ROOM * parameter.low)
         elif at_high[q]:
             wider[parameter] = replace(parameter, high=ROOM * parameter.high)
-    if not wider:
+    return _replacing(setup, wider)
+
+
+def roomier(setup: Setup, trials: np.ndarray) -> Setup | None:
+    """With our own bounds well clear of these trials, to leave room for their intervals."""
+    wider = {}
+    for parameter, values in zip(setup.parameters.free, CLEARANCE * trials.T, strict=True):
+        low = min(parameter.low, values.min()) if parameter.chosen[0] else parameter.low
+        high = max(parameter.high, values.max()) if parameter.chosen[1] else parameter.high
+        if not parameter.lag and (low, high) != (parameter.low, parameter.high):
+            wider[parameter] = replace(parameter, low=float(low), high=float(high))
+    return _replacing(setup, wider)
+
+
+def _replacing(setup: Setup, new: dict[Parameter, Parameter]) -> Setup | None:
+    if not new:
         return None
-    return replace(setup, parameters=Parameters(tuple(wider.get(p, p) for p in setup.parameters)))
+    return replace(setup, parameters=Parameters(tuple(new.get(p, p) for p in setup.parameters)))
 
 
 def typical_sizes(setup: Setup) -> dict[str, float]:

@@ -72,7 +72,8 @@ def _largest(fit: Inference, quantity: Quantity, z: np.ndarray, limit: float) ->
 
     Each step takes the loss to be quadratic and the quantity linear, and solves that exactly.
     """
-    box, exact = fit.box, fit.likelihood.exact
+    box = fit.box
+    exact = fit.likelihood.accurate_near(fit.best)
     allowed = limit - fit.least
     centre = quantity(fit.best)
     largest = value = quantity(z)

@@ -12,11 +12,13 @@ from scipy.special import fdtrc
 
 from .nodelay import Absence, absences, least_loss
 from .profiles import walk
-from .search import Pool, descend
+from .search import CONVERGED, Pool, descend
 from .strategy import Found
 
 LEVEL = 0.95  # of everything in the report
 NEARLY_LINEAR = 0.01  # errors below this share of each parameter's size need no profile
+HOPELESS = 50  # allowances, past which a p-value is far below any that is reported
+TWIN_ERRORS = 10  # standard errors, past which a value belongs to another solution
 SOLVER_ERROR = 1e-9  # of the loss, for each measurement
 # A delay is beyond doubt when it lies so many standard errors from none, in a fit that leaves so
 # little unexplained and has so many degrees of freedom. Its interval then need not wait for a test.
@@ -67,9 +69,13 @@ class Inference:
             if q in absence.positions and self.in_doubt(absence, level):
                 none = float(np.clip(absence.value, self.box.low[q], self.box.high[q]))
                 low, high = min(low, none), max(high, none)
-        # No record rules out a delay longer than itself, unless the user's own bound does.
-        endless = self.free[q].lag and self.free[q].chosen[1] and high >= self.setup.span
-        return low, np.inf if endless else high
+        # A bound of our own rules nothing out, except that a delay is not negative.
+        parameter = self.free[q]
+        if parameter.chosen[0] and low <= parameter.low and not parameter.lag:
+            low = -np.inf
+        if parameter.chosen[1] and high >= parameter.high:
+            high = np.inf
+        return low, high
 
     def walk_profiles(self, positions: Iterable[int], level: float = LEVEL) -> None:
         """Find the ends of several intervals at once, which is quicker than one after another."""
@@ -87,7 +93,7 @@ class Inference:
                 high = min(good.z[:, q].max() + reach[q], box.high[q])
                 self._ends[q, level] = float(low), float(high)
             else:
-                step = self._valley(q) * min(reach[q], stride[q] / 4)
+                step = self._valley(q) * min(reach[q], stride[q] / 2)
                 walked.append(q)
                 starts.append(good.take(np.array([good.z[:, q].argmin(), good.z[:, q].argmax()])))
                 steps += [-step, step]
@@ -95,8 +101,8 @@ class Inference:
             each = np.repeat(walked, 2)
             begin = Pool(*(np.concatenate(column) for column in zip(*starts, strict=True)))
             allowed = self.allowance(level)[each]
-            exact = self.likelihood.exact
-            ends = walk(exact, box, begin, each, np.array(steps), self.least, allowed)
+            fine = self.likelihood.accurate_near(self.best)
+            ends = walk(fine, box, begin, each, np.array(steps), self.least, allowed)
             for q, (low, high) in zip(walked, ends.reshape(-1, 2).tolist(), strict=True):
                 self._ends[q, level] = low, high
 
@@ -131,8 +137,9 @@ class Inference:
         """Whether a delay fits as well up to its bound, so that its curvature means nothing."""
         parameter, best = self.free[q], self.best[q]
         low, high = self.interval(q)
-        if high == np.inf:
+        if high == np.inf and parameter.high >= self.setup.span:
             return True
+        high = min(high, parameter.high)
         wide = high == parameter.high and high - low > (high - parameter.low) / 2
         users_bound = high < self.setup.span and not parameter.chosen[1]
         cramped = users_bound and high - best < 5 * self.errors.stderr[q] < abs(best)
@@ -153,6 +160,21 @@ class Inference:
         return kept[1:]
 
     @cached_property
+    def twin(self) -> np.ndarray | None:
+        """An accepted minimum with the same delays, but a far different value of something else."""
+        others = [
+            q for q in self.shown if not (self.free[q].delay or self.vague(q, self.stderr[q]))
+        ]
+        delays = self.box.delays
+        for z, loss in zip(*self.pool, strict=True):
+            distance = np.abs(z - self.best)
+            far = (distance > TWIN_ERRORS * self.stderr) & (distance > 0.02 * abs(self.best))
+            accepted = loss < self.least + self.allowance()
+            if np.any((far & accepted)[others]) and np.all((distance <= self.stderr)[delays]):
+                return z
+        return None
+
+    @cached_property
     def absences(self) -> list[Absence]:
         """The ways to have no delay."""
         return absences(self.setup)
@@ -162,7 +184,8 @@ class Inference:
         if absence not in self._p_values:
             q, terms = absence.positions[0], len(absence.positions)
             rng = np.random.default_rng(self.seed)
-            loss = least_loss(self.likelihood, absence, self.pool, rng)
+            hopeless = self.least + HOPELESS * terms * self.allowance()[q]
+            loss = least_loss(self.likelihood, absence, self.pool, hopeless, rng)
             rise = max(loss - self.least - SOLVER_ERROR * self.count, 0)
             p = fdtrc(terms, self.errors.freedom[q], rise / terms / self.errors.rise[q])
             self._p_values[absence] = float(p) if np.isfinite(loss) else None
@@ -184,8 +207,10 @@ class Inference:
     def refit(self, starts: np.ndarray, seed: tuple[int, int], runs: int) -> np.ndarray:
         """Estimates (runs, Q) from resampled data, each the best from any of the `starts`."""
         data = self.likelihood.resample(self.best, np.random.default_rng(seed), runs)
+        fine = self.likelihood.accurate_near(self.best)
+        tolerance = CONVERGED / self.count
         pools = [
-            descend(self.likelihood.exact, self.box, np.tile(z, (runs, 1)), 25, 1e-7, data=data)
+            descend(fine, self.box, np.tile(z, (runs, 1)), 25, tolerance, data=data, close=True)
             for z in starts
         ]
         winner = np.argmin([pool.loss for pool in pools], axis=0)

@@ -20,6 +20,8 @@ from .setup import Setup
 
 RESOLUTION = 1e-6  # no noise is taken to be smaller than this, relative to the data's spread
 BLIND = 1e-7  # the data do not see a direction whose singular value is this small, relatively
+COARSENESS = 1000  # of a quicker solver's tolerance, over that of the exact loss
+NEGLIGIBLE = 0.01  # an error of the loss, in units of one measurement's share of it
 KNOWN_FREEDOM = 1e9  # degrees of freedom of a variance that is known, and not estimated
 
 
@@ -172,6 +174,23 @@ class Likelihood(ABC):
     def exact(self) -> LossFunction:
         """The loss of all the data, at full accuracy."""
         return self.objective()
+
+    @cached_property
+    def _coarse(self) -> LossFunction:
+        return self.on(replace(self.setup, rtol=COARSENESS * self.setup.rtol)).exact
+
+    @np.errstate(all="ignore")
+    def accurate_near(self, z: np.ndarray) -> LossFunction:
+        """A loss as good as `exact` near the trial z. Noisy data allow a much quicker solver."""
+        loss, slope, curvature = (part[0] for part in self.exact(z[None]))
+        coarse = self._coarse(z[None])
+        negligible = NEGLIGIBLE * loss / self.exact.count
+        if not abs(coarse.loss[0] - loss) < negligible:
+            return self.exact
+        norms = np.sqrt(np.diag(curvature)) + 1e-300
+        shift = (coarse.slope[0] - slope) / norms  # which would move the minimum
+        regular = curvature / np.outer(norms, norms) + 1e-6 * np.eye(len(z))
+        return self._coarse if shift @ np.linalg.solve(regular, shift) < negligible else self.exact
 
     def misfit(self, z: np.ndarray) -> tuple[float, bool]:
         """The share of the data's variance that z leaves, and whether that looks like noise."""

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.random import Generator
 
 from .likelihood import Likelihood
-from .search import Pool, descend
+from .search import Pool, converge, sweep
 from .setup import Setup
-from .strategy import CONVERGED, minima
 
 MOST_TESTS = 6  # with more delays than this, they are tested together
 
@@ -42,11 +41,19 @@ def absences(setup: Setup) -> list[Absence]:
     return tests
 
 
-def least_loss(likelihood: Likelihood, absence: Absence, known: Pool, rng: Generator) -> float:
-    """Of the best fit without the delay. It starts from the `known` minima, and searches afresh."""
+def least_loss(
+    likelihood: Likelihood, absence: Absence, known: Pool, hopeless: float, rng: Generator
+) -> float:
+    """Of the best fit without the delay. It starts from the `known` minima, and searches afresh.
+
+    A loss above `hopeless` is rejected so firmly that its last digits are not worth finding.
+    """
     box = likelihood.setup.box.holding(np.array(absence.positions), absence.value)
     starts = box.clip(known.z[:3])
-    pool = descend(likelihood.exact, box, starts, steps=25, tolerance=CONVERGED)
     if np.any(box.low < box.high):
-        pool = pool.joined(minima(likelihood, starts, rng, efforts=(1,), box=box).pool)
-    return float(pool.loss.min())
+        rough = sweep(likelihood, box, starts, 1, rng)
+        starts = np.concatenate([rough.z[:3], starts[:1]])
+    loss = likelihood.exact(starts[:1], False).loss[0]
+    if hopeless < loss < np.inf:
+        return float(loss)
+    return float(converge(likelihood.accurate_near(starts[0]), box, starts).loss.min())

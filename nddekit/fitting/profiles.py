@@ -11,6 +11,7 @@ from .search import Pool, descend
 
 MOST_ROUNDS = 16
 LONGEST_STRIDE = 3  # a walk that has not met its limit goes at most this many times as far
+SUSPECT = 1.5  # a height above this may come from a bad start, and not from the profile
 CLOSE = 0.02  # a height this near to 1 is finished by linear interpolation
 
 
@@ -30,7 +31,8 @@ def scan(
     z = best_of(nearest, box.draw(rng, len(values), 1), box.draw(rng, len(values), 1))
     for _ in progress(range(3), "profile"):  # a good fit spreads to its neighbours
         z = best_of(z, np.roll(z, 1, axis=0), np.roll(z, -1, axis=0))
-    return descend(likelihood.exact, box, z, steps=5, tolerance=1e-5, pinned=q)
+    fine = likelihood.accurate_near(known[0])
+    return descend(fine, box, z, steps=5, tolerance=1e-5, pinned=q)
 
 
 def _winners(pool: Pool, tries: int) -> Pool:
@@ -63,6 +65,9 @@ def walk(
     def height_of(loss: np.ndarray, k: np.ndarray) -> np.ndarray:
         return np.sqrt(np.maximum(loss - least, 0) / allowed[k])
 
+    def settle(z: np.ndarray, k: np.ndarray) -> Pool:
+        return descend(objective, box, z, 20, 5e-3 / objective.count, pinned=q[k], close=True)
+
     # The crossing lies between an inner distance, which the data accept, and an outer one.
     inner_z = starts.z.copy()
     inner, inner_height = np.zeros(len(q)), height_of(starts.loss, walks)
@@ -76,11 +81,13 @@ def walk(
         if not len(live):
             break
         along = box.clip(inner_z[live] + (distance - inner)[live, None] * valley[live])
-        straight = inner_z[live]
-        straight[np.arange(len(live)), q[live]] = along[np.arange(len(live)), q[live]]
-        tries = np.vstack([along, straight])
-        tolerance = 1e-3 / objective.count
-        found = _winners(descend(objective, box, tries, 20, tolerance, np.tile(q[live], 2)), 2)
+        found = settle(along, live)
+        # Where the valley bends, that start may be a bad one. Try the last good fit too.
+        again = np.flatnonzero(height_of(found.loss, live) > SUSPECT)
+        pinned = np.arange(len(box.low)) == q[live[again], None]
+        second = settle(np.where(pinned, along[again], inner_z[live[again]]), live[again])
+        better = second.loss < found.loss[again]
+        found.z[again[better]], found.loss[again[better]] = second.take(better)
         height = height_of(found.loss, live)
 
         accepted, rejected = live[height < 1], live[height >= 1]

@@ -22,6 +22,7 @@ def notes(fit: Inference) -> list[Note]:
     return [
         *(note for q in fit.shown if (note := _undetermined(fit, q) or _on_bound(fit, q))),
         *(_rival(fit, z) for z in fit.rivals[:MOST_RIVALS]),
+        *_twin(fit),
         *_swinging(fit),
         *(note for note in tests if note),
         *fit.likelihood.notes(fit.best),
@@ -59,6 +60,18 @@ def _rival(fit: Inference, z: np.ndarray) -> Note:
     rest = ", ".join(text for q, text in values.items() if not fit.free[q].delay)
     text = f"A rival delay fits about as well: {where}{rest and f' (with {rest})'}."
     return Note(text, f"a rival delay fits about as well ({where})")
+
+
+def _twin(fit: Inference) -> list[Note]:
+    if fit.twin is None:
+        return []
+    moved = [q for q in fit.shown if abs(fit.twin[q] - fit.best[q]) > 3 * fit.stderr[q]]
+    values = ", ".join(f"{fit.free[q].name} = {fit.twin[q]:.3g}" for q in moved)
+    text = (
+        f"Quite different values fit about as well: {values}. The intervals span both solutions, "
+        "unless you give bounds that rule one out."
+    )
+    return [Note(text, f"quite different values fit about as well ({values})")]
 
 
 def _delay_test(fit: Inference, absence: Absence) -> Note | None:
@@ -115,7 +128,9 @@ def caveats(notes: list[Note], name: str) -> list[str]:
 def _resolution(fit: Inference, q: int) -> float:
     """The error to which a parameter's estimate and interval are rounded."""
     low, high = fit.interval(q)
-    return min(fit.stderr[q], (high - low) / 2) if fit.stderr[q] < np.inf else np.inf
+    if fit.vague(q, fit.stderr[q]):
+        return np.inf
+    return min(fit.stderr[q], (high - low) / 2)
 
 
 def _unit(fit: Inference, q: int) -> str:
@@ -128,7 +143,7 @@ def sentence(fit: Inference, notes: list[Note], q: int) -> str:
     subject = f"The delay {parameter.name}" if parameter.lag else f"The parameter {parameter.name}"
     value = f"{rounded(fit.best[q], error)} {_unit(fit, q)}".strip()
     low, high = (rounded(end, error) for end in fit.interval(q))
-    ends = f"{low} or more" if high == "inf" else f"{low} to {high}"
+    ends = f"{low} to {high}".replace("inf", "∞")
     claim = f"{subject} is {value} ({LEVEL:.0%} interval {ends}, from {fit.count} measurements)"
     doubts = caveats(notes, parameter.name)
     return f"{claim}, but {'; '.join(doubts)}." if doubts else f"{claim}."

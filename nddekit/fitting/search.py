@@ -16,10 +16,12 @@ from .setup import Setup
 
 # Levenberg-Marquardt's damping: where it starts, and how it follows a good and a bad step.
 FIRST_DAMPING = 1e-2
+CLOSE_DAMPING = 1e-5
 RELAX, STIFFEN = 8, 10
 LEAST_AFTER_FAILURE = 1e-5
 # A parameter that barely moves the loss is damped as if its curvature were this many losses.
 IDLE_CURVATURE = 100
+CONVERGED = 3e-4  # a fall of the loss, in units of one measurement's share, that ends a descent
 
 BANDS = 12  # ranges of the delay, each of which keeps its best trial
 CELLS = 30  # to a unit of the search coordinate: trials in the same cell count as one
@@ -56,11 +58,13 @@ def descend(
     tolerance: float = 1e-2,
     pinned: int | np.ndarray | None = None,
     data: np.ndarray | None = None,
+    close: bool = False,
 ) -> Pool:
     """Levenberg-Marquardt steps for a whole batch at once, which SciPy does not offer.
 
     A member stops when its next step promises less than `tolerance` of its loss. The parameter at
-    the position `pinned`, one for all members or one for each, stays put.
+    the position `pinned`, one for all members or one for each, stays put. Starts that are known to
+    be `close` to their minima are hardly damped.
     """
     movable = np.ones(z.shape, bool)
     if pinned is not None:
@@ -69,7 +73,7 @@ def descend(
     loss = np.full(len(z), np.inf)
     slope = np.zeros(z.shape)
     curvature = np.zeros((*z.shape, z.shape[1]))
-    damping = np.full(len(z), FIRST_DAMPING)
+    damping = np.full(len(z), CLOSE_DAMPING if close else FIRST_DAMPING)
 
     live = np.arange(len(z))
     trial = z
@@ -119,9 +123,14 @@ def _damped_step(
     return move / np.maximum(1, np.abs(move).max(axis=1, keepdims=True)), promise
 
 
+def converge(objective: LossFunction, box: Box, z: np.ndarray, steps: int = 25) -> Pool:
+    """Descend until what is left to gain is far below what the noise does to the loss."""
+    return descend(objective, box, z, steps, tolerance=CONVERGED / objective.count)
+
+
 def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
-    """Converge from the one trial z, to a tiny share of a standard error."""
-    return descend(objective, box, z[None], steps=100, tolerance=1e-11)
+    """From trials that have converged, go on to a tiny share of a standard error."""
+    return descend(objective, box, z, steps=30, tolerance=1e-8 / objective.count, close=True)
 
 
 def thin(pool: Pool, box: Box, count: int, rng: Generator) -> Pool:

@@ -81,7 +81,7 @@ class Shot:
         later = times[times > record.t0]
         t = np.append(record.t0, later if len(later) else record.t0 + 1e-3 * self.setup.pace)
         if not self.effort:
-            slopes = 1e-3 if isinstance(self.history, Spline) else 1e-6
+            slopes = max(100 * self.rtol, 1e-3 if isinstance(self.history, Spline) else 1e-6)
             return Simulator(equation, t, inputs=record.inputs, rtol=self.rtol, tangent_rtol=slopes)
         # A trial that needs far more steps than the data's pace calls for is given up early.
         corners = sum(len(series.times) for series in record.inputs.values())

@@ -10,17 +10,17 @@ from numpy.random import Generator
 from nddekit.errors import SolveError
 from nddekit.progress import progress
 
-from .bounds import widened
+from .bounds import roomier, widened
 from .box import Box
-from .likelihood import RESOLUTION, Likelihood
-from .search import Pool, descend, polish, sweep, thin
+from .likelihood import NEGLIGIBLE, RESOLUTION, Likelihood, LossFunction
+from .search import CONVERGED, Pool, converge, polish, sweep, thin
 from .spline import Spline
 
 EFFORTS = (1, 2, 4, 8, 16)
 KEPT = 24  # minima, from one round to the next
 MOST_WIDENINGS = 3
 MOST_RETUNINGS = 8
-CONVERGED = 1e-6  # a fall of the loss, relative to it, that is not worth another step
+PLAUSIBLE = 6  # a rise of the loss, in variances of one measurement, that data seldom reject
 EXACT = 1e-7  # a share of the data's variance that leaves nothing to explain
 JIGGLE = 0.03  # in the search coordinates
 
@@ -45,7 +45,7 @@ def estimate(
     before = np.inf
     for attempt in range(1 + MOST_WIDENINGS):
         if local:
-            pool = polish(likelihood.exact, likelihood.setup.box, starts[0]).best()
+            pool = converge(likelihood.exact, likelihood.setup.box, starts[:1], steps=200).best()
         else:
             likelihood, pool = minima(likelihood, starts, rng, reconsider)
         if not len(pool.z):
@@ -77,13 +77,19 @@ def minima(
     pool = Pool(starts[:0], np.zeros(0))
     for effort in progress(efforts, "searching"):
         before = pool.loss.min(initial=np.inf)
-        found = finish(likelihood, box, sweep(likelihood, box, starts, effort, rng))
+        rough = sweep(likelihood, box, starts, effort, rng)
+        if not len(rough.z):
+            continue
+        fine = likelihood.accurate_near(rough.z[0])
+        found = converge(fine, box, contenders(likelihood, rough))
         if len(pool.z):
-            found = found.joined(jiggled(likelihood, box, pool.z[0], rng))
+            found = found.joined(converge(fine, box, jiggled(box, pool.z[0], rng), steps=10))
         pool = thin(pool.joined(found), box, KEPT, rng)
         if not len(pool.z):
             continue
-        pool = one_by_one(likelihood, box, pool, rng)
+        if any(p.experiment is not None and not p.measured for p in box.parameters):
+            found = converge(fine, box, one_by_one(likelihood, box, pool.z[0], rng))
+            pool = thin(pool.joined(found), box, KEPT, rng)
 
         left, white = likelihood.misfit(pool.z[0])
         if reconsider and effort <= 2:
@@ -107,66 +113,76 @@ def _least_effort(left: float, white: bool) -> int:
     return 4 if left < 0.1 else 8
 
 
-def finish(likelihood: Likelihood, box: Box, rough: Pool) -> Pool:
-    """Converge on the exact loss from those rough minima that might be the best, or its rivals."""
-    if not len(rough.z):
-        return rough
+def contenders(likelihood: Likelihood, rough: Pool) -> np.ndarray:
+    """Those rough minima that might turn out to be the best, or its rivals."""
     count = likelihood.exact.count
     slack = 1.3 + 20 / max(count - rough.z.shape[1], 1)  # few data reject little
     if any(isinstance(stretch.history, Spline) for stretch in likelihood.setup.stretches):
         slack *= 2  # the rough loss took the noisy data for the history
     solver_error = 1e-3 * min(count, 400)
     close = rough.loss < slack * rough.loss[0] + solver_error
-    return descend(likelihood.exact, box, rough.z[close][:10], steps=25, tolerance=CONVERGED)
+    return rough.z[close][:10]
 
 
-def jiggled(likelihood: Likelihood, box: Box, z: np.ndarray, rng: Generator) -> Pool:
-    """Minima close by z. The corners of an input put small dents in a valley's floor."""
-    nearby = box.unsquash(box.squash(z) + rng.normal(0, JIGGLE, (4, len(z))))
-    return descend(likelihood.exact, box, nearby, steps=10, tolerance=CONVERGED)
+def jiggled(box: Box, z: np.ndarray, rng: Generator) -> np.ndarray:
+    """Starts close by z. The corners of an input put small dents in a valley's floor."""
+    return box.unsquash(box.squash(z) + rng.normal(0, JIGGLE, (4, len(z))))
 
 
-def one_by_one(likelihood: Likelihood, box: Box, pool: Pool, rng: Generator) -> Pool:
-    """Search for each experiment's own parameters, with the shared ones held at the best fit.
+def one_by_one(likelihood: Likelihood, box: Box, z: np.ndarray, rng: Generator) -> np.ndarray:
+    """A start (1, Q) from a search of each experiment alone, with the shared parameters held at z.
 
     A joint search would need every subject to be lucky in the same draw.
     """
     free = likelihood.setup.parameters.free
-    experiments = {p.experiment for p in free if p.experiment is not None and not p.measured}
-    if not experiments:
-        return pool
-    z = pool.z[0].copy()
-    for experiment in sorted(experiments):
+    for experiment in sorted({p.experiment for p in free if p.experiment is not None}):
         own = np.array([p.experiment == experiment for p in free])
         alone = likelihood.on(replace(likelihood.setup, only=experiment))
         held = box.holding(np.flatnonzero(~own), z[~own])
         found = sweep(alone, held, z[None], 1, rng)
         z = found.z[0] if len(found.z) else z
-    joint = descend(likelihood.exact, box, z[None], steps=25, tolerance=CONVERGED)
-    return thin(pool.joined(joint), box, KEPT, rng)
+    return z[None]
 
 
 def conclude(likelihood: Likelihood, pool: Pool) -> Found:
     """Tune the noise to the best fit, choose the estimate, and converge on it."""
-    box = likelihood.setup.box
     for _ in range(MOST_RETUNINGS):
         tuned = likelihood.retuned(pool.z[0])
         if tuned is None:
             break
         likelihood = tuned
-        pool = descend(likelihood.exact, box, pool.z, steps=15, tolerance=CONVERGED).best()
+        pool = _descend_again(likelihood, pool)
 
-    # Among equals, as when the model has a symmetry, take the one nearest the user's start.
-    exact = likelihood.exact
-    equal = pool.loss <= pool.loss[0] * (1 + 10 * CONVERGED) + exact.count * RESOLUTION**2
-    distance = np.linalg.norm(box.squash(pool.z) - box.squash(box.start), axis=1)
-    first = np.argmin(np.where(equal, distance, np.inf))
-    pool = polish(exact, box, pool.z[first]).joined(pool.take(np.arange(len(pool.z)) != first))
+    spare = max(likelihood.exact.count - pool.z.shape[1], 1)
+    roomy = roomier(likelihood.setup, pool.z[pool.loss <= pool.loss[0] * (1 + PLAUSIBLE / spare)])
+    if roomy is not None:
+        likelihood = likelihood.on(roomy.reaching())
+        pool = _descend_again(likelihood, pool)
 
-    # The loss is flat in a delay that outlasts the record. See whether the bound fits as well.
+    exact, box = likelihood.exact, likelihood.setup.box
+    pool = _estimate_first(exact, box, pool)
     if len(box.delays):
+        # The loss is flat in a delay that outlasts the record. See whether the bound fits as well.
         edges = np.tile(pool.z[:3], (len(box.delays), 1, 1))
         edges[np.arange(len(box.delays)), :, box.delays] = box.high[box.delays, None]
         edges = edges.reshape(-1, len(box.low))
         pool = pool.joined(Pool(edges, np.maximum(exact(edges, False).loss, pool.loss[0])))
     return Found(likelihood, pool)
+
+
+def _descend_again(likelihood: Likelihood, pool: Pool) -> Pool:
+    fine = likelihood.accurate_near(pool.z[0])
+    return converge(fine, likelihood.setup.box, pool.z, steps=15).best()
+
+
+def _estimate_first(exact: LossFunction, box: Box, pool: Pool) -> Pool:
+    """Among equals, as when the model has a symmetry, take the one nearest the user's start."""
+    floor = exact.count * RESOLUTION**2
+    tied = pool.loss <= pool.loss[0] * (1 + 3 * NEGLIGIBLE / exact.count) + floor
+    distance = np.linalg.norm(box.squash(pool.z) - box.squash(box.start), axis=1)
+    nearest = [i for i in np.argsort(distance).tolist() if tied[i]]
+    finalists = list(dict.fromkeys([*nearest[:2], 0]))
+    polished = polish(exact, box, pool.z[finalists])
+    equal = polished.loss <= polished.loss.min() * (1 + 3 * CONVERGED / exact.count) + floor
+    others = pool.take(np.delete(np.arange(len(pool.z)), finalists))
+    return polished.take(np.argsort(~equal, kind="stable")).joined(others)

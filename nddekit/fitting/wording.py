@@ -21,7 +21,7 @@ def rounded(value: float, error: float) -> str:
     '12.340'
     """
     if not 0 < error < np.inf or not np.isfinite(value):
-        return f"{value:.4g}"
+        return f"{value:.3g}"
     last = int(np.floor(np.log10(error))) - 1  # the power of ten of the last digit
     first = int(np.floor(np.log10(max(abs(value), error))))
     last = max(last, first - MOST_DIGITS + 1)
