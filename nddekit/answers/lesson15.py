@@ -3,7 +3,9 @@
 import sympy
 
 from nddekit.exercises import Verdict, check
-from nddekit.models.equation import Equation, EquationModel, equation
+from nddekit.models.definition import equation
+from nddekit.models.equation import Equation
+from nddekit.models.model import EquationModel
 
 BELT_TAU = 1.1
 BELT_DRIFT = 0.035
