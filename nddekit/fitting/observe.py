@@ -1,5 +1,6 @@
 """What the instrument sees: some of the states, or a function of them, now or a while ago."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,9 +11,12 @@ from sympy.core.function import AppliedUndef
 from nddekit.arrays import as_array
 from nddekit.checks import require_known
 from nddekit.models.delays import find_delays
+from nddekit.models.elementwise import as_number
 from nddekit.models.equation import Equation
 from nddekit.models.series import Series
-from nddekit.models.tracing import symbol
+from nddekit.models.shapes import names_in
+from nddekit.models.symbolic import SymbolicArray, build, each, elements_of
+from nddekit.models.tracing import Signal, call_symbolically, symbol
 
 from .formula import Formula
 
@@ -39,7 +43,18 @@ class _Signal(sympy.Symbol):
     """A state or input in `observe`: x is its present value, and x(t - lag) an earlier one."""
 
     def __call__(self, time: sympy.Expr) -> sympy.Expr:
-        return sympy.Function(self.name, real=True)(time)
+        return Signal(self.name)(time)
+
+
+class _Signals(SymbolicArray):
+    """The same for an array."""
+
+    def __init__(self, names: np.ndarray) -> None:
+        super().__init__(each(functools.partial(_Signal, real=True), names).elements)
+        self.names = names
+
+    def __call__(self, time: sympy.Expr) -> SymbolicArray:
+        return Signal(self.names)(time)
 
 
 class Observer:
@@ -99,17 +114,24 @@ class Observer:
             if name in [*self.signals, self.time.name]:
                 raise ValueError(f"{name} is not a parameter, so give it no default in observe")
         signals = {name: _Signal(name, real=True) for name in self.signals}
-        known = {name: symbol(name) for name in [*equation.parameters, *self.defaults]}
-        known = {**signals, "t": self.time, self.time.name: self.time, **known}
+        known = {"t": self.time, self.time.name: self.time}
+        known |= {name: symbol(name) for name in self.defaults}
+        for name, shape in equation.shapes.items():
+            names = names_in(name, shape)
+            if name in equation.defaults:
+                known[name] = each(symbol, names)
+            else:
+                known[name] = _Signals(names) if shape else signals[name]
         given = {}
         for argument in inspect.signature(observe).parameters.values():
             if argument.name in known or argument.default is argument.empty:
                 require_known(argument.name, known, "thing to observe")
                 given[argument.name] = known[argument.name]
-        result = observe(**given)
+        result = call_symbolically("observe", observe, **given)
         parts = result if isinstance(result, list | tuple) else [result]
         now = {signal: signal(self.time) for signal in signals.values()}
-        return [sympy.sympify(part, strict=True).xreplace(now) for part in parts]
+        columns = build(column for part in parts for column in elements_of(part).flat)
+        return [as_number(column).xreplace(now) for column in columns]
 
     def __call__(
         self,
@@ -159,10 +181,14 @@ def _state_names(observe: Observe, labels: list[str], states: tuple[str, ...]) -
         lower = {state.lower(): state for state in states}
         named = [label if label in states else lower.get(label.lower(), "") for label in labels]
         return named if named and all(named) else list(states)
+    meanings = {state: [state] for state in states}
+    for state in states:
+        if "[" in state:  # an array's name stands for all its entries
+            meanings.setdefault(state.partition("[")[0], []).append(state)
     names = np.atleast_1d(np.asarray(observe)).tolist()
     for name in names:
-        require_known(name, states, "thing to observe")
-    return names
+        require_known(name, meanings, "thing to observe")
+    return [state for name in names for state in meanings[name]]
 
 
 def _read_delayed(read: Solve, moments: np.ndarray, sources: list[int], pace: float) -> np.ndarray:

@@ -83,9 +83,11 @@ class Lowered(Rewriter):
 
     def _row(self, source: str, time: sympy.Expr, origin: sympy.Basic) -> int:
         """The row of z that holds the source at that time."""
-        lag = T - sympy.expand_mul(time)
-        varying = source == STAIRCASE or not self._fixed(lag)
-        key = source, time if varying else T - lag
+        expanded = _expanded(time)
+        terms = sympy.Add.make_args(expanded)
+        constant_lag = T in terms and all(self._fixed(term) for term in terms if term != T)
+        varying = source == STAIRCASE or not constant_lag
+        key = source, time if varying else expanded
         if key not in self._rows:
             if len(self.lookups) == MAX_LOOKUPS:
                 raise ValueError(f"An equation may have at most {MAX_LOOKUPS} delays and switches.")
@@ -120,8 +122,14 @@ class Lowered(Rewriter):
         time = self.rewrite(call.args[0])
         row = 0 if time == T else self._row(STATE, time, call)
         if row and row not in self.lags:
-            self.lags[row] = sympy.expand_mul(self.traced.t - call.args[0])
+            self.lags[row] = _expanded(self.traced.t - call.args[0])
         return self._place(row, self._columns[call.name])
+
+
+def _expanded(e: sympy.Expr) -> sympy.Expr:
+    """With its products multiplied out. Most times are as plain as t - 1, and SymPy is slow."""
+    plain = all(term.is_Atom for term in sympy.Add.make_args(e))
+    return e if plain else sympy.expand_mul(e)
 
 
 def _over_common_denominator(e: sympy.Basic) -> tuple[sympy.Expr, sympy.Expr] | None:

@@ -56,6 +56,11 @@ def entries(names: Collection[str], shapes: Mapping[str, Shape]) -> dict[str, tu
     }
 
 
+def names_in(name: str, shape: Shape) -> np.ndarray:
+    """The names of an argument's entries, in an array of its shape."""
+    return np.array(list(entries([name], {name: shape})), dtype=object).reshape(shape)
+
+
 def filled(name: str, value: ArrayLike | Tensor, shape: Shape) -> ArrayLike | Tensor:
     """A parameter's value, which must end in its shape. One plain number fills an array."""
     if not shape:

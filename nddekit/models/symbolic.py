@@ -17,6 +17,7 @@ from torch import Tensor
 from .elementwise import RULES, Rule, where
 
 MAX_OPERATIONS = 300_000  # SymPy takes about a minute over so many
+SPARSEST = 10  # an array may have this many times more elements, as a mask may yet drop them
 
 
 class NotAnArray(TypeError):
@@ -77,6 +78,9 @@ class Later:
     def __eq__(self, other: object) -> Any:
         return Later(RULES["equal"], self, other)
 
+    def __lt__(self, other: object) -> "Later":
+        return Later(RULES["less"], self, other)
+
     def __getattr__(self, name: str) -> Callable[..., "Later"]:
         """NumPy applies sqrt, say, to an array of objects by calling each one's method."""
         if name not in RULES:
@@ -98,6 +102,14 @@ def _built(element: object) -> object:
     return element._sympy_() if isinstance(element, Later) else element
 
 
+def _check_operations(count: int) -> None:
+    if count > MAX_OPERATIONS:
+        raise ValueError(
+            f"The equation has over {MAX_OPERATIONS:,} operations on single numbers, which is the "
+            "limit. Write it in PyTorch, as an nk.DDE."
+        )
+
+
 def build(elements: Iterable[object]) -> list[object]:
     """The elements as SymPy expressions or numbers, unless there is too much to build."""
     elements = list(elements)
@@ -108,11 +120,7 @@ def build(elements: Iterable[object]) -> list[object]:
         if isinstance(element, Later) and element.arguments and id(element) not in counted:
             counted.add(id(element))
             pending += element.arguments
-        if len(counted) > MAX_OPERATIONS:
-            raise ValueError(
-                f"The equation has over {MAX_OPERATIONS:,} operations on single numbers, which is "
-                "the limit. Write it in PyTorch, as an nk.DDE."
-            )
+            _check_operations(len(counted))
     return [_built(element) for element in elements]
 
 
@@ -149,7 +157,9 @@ def wrapped(result: object) -> Any:
 
 def each(rule: Rule, *arguments: object) -> Any:
     """Apply a rule of SymPy to each element of the arguments, which broadcast."""
-    return wrapped(_deferred(rule, len(arguments))(*map(elements_of, arguments)))
+    arrays = [elements_of(argument) for argument in arguments]
+    _check_operations(np.broadcast(*arrays).size // SPARSEST)
+    return wrapped(_deferred(rule, len(arrays))(*arrays))
 
 
 def _deferred(rule: Rule, count: int) -> np.ufunc:
@@ -164,6 +174,12 @@ def apply_ufunc(_: object, ufunc: np.ufunc, method: str, *inputs: object, **opti
     arrays = [elements_of(value) for value in inputs]
     if any(array.ndim == 0 for array in arrays) and (method == "reduce" or ufunc is np.matmul):
         raise NotAnArray(f"{name} needs an array")
+    if ufunc is np.matmul:
+        for factor in inputs:
+            if isinstance(factor, np.ndarray) and factor.dtype != object:
+                _check_operations(int(np.count_nonzero(factor)))
+    elif method == "__call__":
+        _check_operations(np.broadcast(*arrays).size // SPARSEST)
     (target,) = options.pop("out", [None])
     if not (target is None or isinstance(target, SymbolicArray) or target.dtype == object):
         raise TypeError("an array of numbers cannot be changed in place into expressions")
@@ -253,6 +269,13 @@ def apply_function(
     return wrapped(function(*bare(args), **{key: bare(value) for key, value in options.items()}))
 
 
+def _constant_index(index: Any) -> Any:
+    for part in index if isinstance(index, tuple) else [index]:
+        if isinstance(part, SymbolicArray) or getattr(part, "free_symbols", None):
+            raise TypeError("indices must be constant")
+    return index
+
+
 class SymbolicArray(NDArrayOperatorsMixin):
     """What an equation's body gets for an argument that is named in `shapes`."""
 
@@ -269,10 +292,10 @@ class SymbolicArray(NDArrayOperatorsMixin):
         return map(wrapped, self.elements)
 
     def __getitem__(self, index: Any) -> Any:
-        return wrapped(self.elements[index])
+        return wrapped(self.elements[_constant_index(index)])
 
     def __setitem__(self, index: Any, value: object) -> None:
-        self.elements[index] = elements_of(value)[()]
+        self.elements[_constant_index(index)] = elements_of(value)[()]
 
     def __bool__(self) -> NoReturn:
         raise TypeError("cannot determine truth value of an array")

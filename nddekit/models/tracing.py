@@ -13,7 +13,7 @@ from sympy.logic.boolalg import Boolean
 
 from .elementwise import as_number
 from .guards import guarded
-from .shapes import Shape, count, entries, read_shapes
+from .shapes import Shape, count, entries, names_in, read_shapes
 from .symbolic import NotAnArray, SymbolicArray, build, each, elements_of
 
 MAX_STATES = 1000
@@ -22,7 +22,8 @@ MAX_PARAMETERS = 50_000
 _BRANCH = (
     "A Python `if`, `and`, `or`, `in`, `min` or `max` cannot look at a state, an input, a "
     "parameter or t. Use sympy.Max, sympy.Min, np.where(condition, value, other) or "
-    "sympy.Piecewise((value, condition), (other, True)), and join conditions with & and |."
+    "sympy.Piecewise((value, condition), (other, True)), and join conditions with & and |. An "
+    "array of expressions can be compared if np.stack made it, but not if np.array did."
 )
 _UNCALLED = "A state or input is a function of time: write x(t) or x(t - tau), and not x."
 _WHOLE = "For int() or round(), use np.floor. To choose by a value, use np.where."
@@ -71,6 +72,7 @@ class Traced(NamedTuple):
     rhs: tuple[sympy.Expr, ...]
 
 
+@functools.lru_cache(maxsize=2 * MAX_PARAMETERS)  # SymPy itself remembers only a thousand
 def symbol(name: str) -> sympy.Symbol:
     """The symbol of a parameter, or of time."""
     return sympy.Symbol(name, real=True)
@@ -113,12 +115,6 @@ def _value_at(name: str, time: sympy.Expr) -> sympy.Expr:
     return function_of_time(name)(time, evaluate=False)
 
 
-def stand_ins(names: Sequence[str], shape: Shape, of_time: bool) -> Any:
-    """What a body gets for the argument whose single numbers have those names."""
-    array = np.array(names, dtype=object).reshape(shape)
-    return Signal(array[()]) if of_time else each(symbol, array)
-
-
 def call_symbolically(name: str, function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
     """Call a user's function on symbols. What it does to them is right, or else is refused."""
     try:
@@ -157,7 +153,8 @@ def trace(
     t = symbol(arguments[0].name)
     given = {t.name: t}
     for key, shape in shapes.items():
-        given[key] = stand_ins(list(entries([key], shapes)), shape, of_time=key not in defaults)
+        names = names_in(key, shape)
+        given[key] = each(symbol, names) if key in defaults else Signal(names[()])
     result = call_symbolically(
         name,
         function,

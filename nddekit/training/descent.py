@@ -67,7 +67,9 @@ def _floored(model: Any) -> list[Tensor]:
     named = parameters.tensors(model)
     if not isinstance(model, EquationModel):
         return [tensor for name, tensor in named.items() if name.startswith("delays")]
-    return [named[name] for name in model.equation.durations]
+    equation = model.equation
+    places = (equation.entries[name] for name in equation.durations)
+    return [named[name][(..., *index)] for name, index in places]  # type: ignore[index]
 
 
 class Training:

@@ -62,8 +62,9 @@ def _batched(
             stack[index] = torch.from_numpy(column)
         values = {}
         for name, stack in stacks.items():
-            if name in model.equation.parameters:
-                values[name] = stack.expand(*state[:-1], count).movedim(-1, 0)
+            if name in model.equation.defaults:
+                shape = model.equation.shapes[name]
+                values[name] = stack.expand(*state[:-1], *shape, count).movedim(-1, 0)
             else:
                 history = stack.expand(*state, count).movedim(-1, 0)
         x = solve(model.replace(**values), history, objective.t, **options).x
@@ -84,7 +85,7 @@ def _one_by_one(objective: Objective, points: dict[tuple, np.ndarray], count: in
 
 def scan(objective: Objective, land: Landscape, pause: float) -> Iterator[int]:
     """Fill in `land.loss`. About every `pause` seconds, yield the number of new points."""
-    places = parameters.select(parameters.entries(objective.tensors), land.axes).values()
+    places = parameters.locate(objective.tensors, land.axes).values()
     in_module = any(name.startswith("history.") for name, _ in places)
     compiled = isinstance(objective.model, EquationModel) and not in_module
     losses: Callable[..., np.ndarray] = _one_by_one

@@ -1,7 +1,7 @@
 """A model's numbers by name, alike for equations and for PyTorch fields."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ from torch import Tensor
 from nddekit.checks import require_known
 from nddekit.models.dde import DDE
 from nddekit.models.equation import EquationModel
+from nddekit.models.shapes import entry_name
+
+SMALL = 64  # entries of a tensor that are listed, drawn and offered as sliders
 
 
 def tensors(model: Any, history: Any = None) -> dict[str, Tensor]:
@@ -32,14 +35,24 @@ def tensors(model: Any, history: Any = None) -> dict[str, Tensor]:
     return named
 
 
-def entries(named: Mapping[str, Any]) -> dict[str, tuple[str, tuple]]:
-    """Name and index of each single number, such as "tau" or "delays[1]", in the small tensors."""
+def entries(named: Mapping[str, Any], wanted: Iterable[str] = ()) -> dict[str, tuple[str, tuple]]:
+    """Name and index of each single number, such as "tau" or "delays[1]", in the small tensors.
+
+    A large tensor is listed too if one of its entries is `wanted`.
+    """
+    indexed = {name.partition("[")[0] for name in map(str, wanted) if "[" in name}
     found = {}
     for name, tensor in named.items():
         size = np.prod(tensor.shape)
-        for index in np.ndindex(*tensor.shape) if size <= 64 else ():
-            found[name if size == 1 else f"{name}{list(index)}"] = name, index
+        for index in np.ndindex(*tensor.shape) if size <= SMALL or name in indexed else ():
+            alone = size == 1 and name not in indexed
+            found[name if alone else entry_name(name, index)] = name, index
     return found
+
+
+def locate(named: Mapping[str, Any], names: Collection[str]) -> dict[str, tuple[str, tuple]]:
+    """The `entries` of those names."""
+    return select(entries(named, names), names)
 
 
 def select(options: Mapping[str, Any], names: Any) -> dict[str, Any]:
@@ -54,7 +67,14 @@ def delays(model: Any) -> list[str]:
     places = entries(tensors(model))
     if isinstance(model, DDE):
         return [name for name in places if name.startswith("delays")]
-    return [name for name in places if places[name][0] in model.equation.delay_parameters]
+    equation = model.equation
+    flat = {equation.entries[name] for name in equation.delay_parameters}
+
+    def is_delay(argument: str, index: tuple) -> bool:
+        """The index may begin with the axes of a batch."""
+        return (argument, index[len(index) - len(equation.shapes[argument]) :]) in flat
+
+    return [name for name, place in places.items() if is_delay(*place)]
 
 
 def snapshot(named: Mapping[str, Tensor]) -> dict[str, Tensor]:

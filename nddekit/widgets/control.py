@@ -106,7 +106,7 @@ class Dashboard(Live):
             options.setdefault("max_step", np.ptp(clean.t.numpy()) / 150)  # λ is known step by step
         objective = Objective(clean.model, clean.t, data, clean.history, clean.loss, options)
         self.training = Training(objective, example.optimizer, example.fixed)
-        self.places = parameters.select(parameters.entries(self.training.learned), example.ranges)
+        self.places = parameters.locate(self.training.learned, example.ranges)
         self.ranges = dict(example.ranges)
         self.controls["delay"].description = plots.symbol(next(iter(self.ranges)))
         self.panels = Panels(self.training, self.ranges, example.truth)

@@ -56,7 +56,7 @@ def explore(
     if isinstance(history, int | float):
         history = parameters.constant(model, history)
     named, delays = parameters.tensors(model, history), parameters.delays(model)
-    places = parameters.entries(named)
+    places = parameters.entries(named, ranges or ())
     names = [*parameters.knobs(model, history), *(ranges or {})]
     places = parameters.select(places, [k for k in places if k in names] + names)
     start = {key: named[name][index].item() for key, (name, index) in places.items()}

@@ -29,7 +29,7 @@ class Survey:
     def _slice(self) -> tuple[dict, dict[str, torch.Tensor]]:
         """What the landscape depends on: the ranges, and all the numbers but its own axes."""
         held = parameters.snapshot(self.training.learned)
-        for name, index in parameters.select(parameters.entries(held), self.ranges).values():
+        for name, index in parameters.locate(held, self.ranges).values():
             held[name][index] = 0
         return dict(self.ranges), held
 
