@@ -1,11 +1,16 @@
-"""What a delay does to stability, for an equation with constant delays or the result of a fit."""
+"""What a delay does to stability, for an equation or the result of a fit."""
 
-from .linear import Chart, chart, critical_delay, equilibria, roots
-from .orbits import Diagram, bifurcation, lyapunov
+from .diagram import Diagram, bifurcation
+from .exponent import lyapunov
+from .linear import chart, equilibria, roots
+from .results import Chart, CriticalDelay, Roots
+from .threshold import critical_delay
 
 __all__ = [
     "Chart",
+    "CriticalDelay",
     "Diagram",
+    "Roots",
     "bifurcation",
     "chart",
     "critical_delay",

@@ -1,25 +1,27 @@
-"""Whether small disturbances of an equilibrium grow, and from which delay on."""
+"""Whether small disturbances of an equilibrium grow."""
 
-import math
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
+from numpy.typing import ArrayLike
 
 from nddekit.checks import grid
 from nddekit.progress import progress
 
-from .spectrum import first_crossing, reach, rightmost
-from .steady import MAX_POINTS, Family
+from .branch import follow, follow_resting_state
+from .choice import NoEquilibrium, all_equilibria, choose, nearest, require_smooth
+from .family import MAX_POINTS, Family, Model
+from .newton import on_a_line
+from .results import Chart, Roots
+from .spectrum import rightmost
 
 MAX_ROOTS = 200
-PHASES = np.r_[0:0.3:10j, np.geomspace(0.31, 80, 190)]  # delays to try, times a root's frequency
-MAX_STRIDE = 8  # of those, the most that are passed over at once
+ENTRIES = 4000  # of the Jacobians of a chart that are worked on at once
+ANCHORS = 12  # points of a chart at which an equilibrium is sought, if the model's own is no use
 
 
-def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
+def equilibria(model: Model, *, near: ArrayLike | None = None) -> np.ndarray:
     """The constant solutions, shape (n, d), in ascending order of the sum of their states.
 
     With many states some may be missed. With `near`, a state, only the nearest is returned.
@@ -29,109 +31,47 @@ def equilibria(model: Any, *, near: Any = None) -> np.ndarray:
     array([[0.],
            [2.]])
     """
-    family = Family(model, near)
-    return family.equilibria(family.theta({})[0])
+    family = Family(model)
+    theta = family.theta({})
+    return all_equilibria(family, theta) if near is None else nearest(family, theta, near)
 
 
-def roots(model: Any, count: int = 6, *, near: Any = None) -> np.ndarray:
+def roots(model: Model, count: int = 6, *, near: ArrayLike | None = None) -> Roots:
     """The `count` rightmost distinct z for which a disturbance can go like exp(z t).
 
-    They solve det(z I - A_0 - Σ A_k exp(-z τ_k)) = 0 at the largest equilibrium, or the one nearest
-    to `near`, which is stable if all have Re z < 0. A conjugate pair is never split, so there may
-    be one more; and without delayed feedback there are at most d.
+    They solve det(z I - A_0 - Σ A_k exp(-z τ_k)) = 0, and the equilibrium is stable if all have
+    Re z < 0. It is the one nearest to `near`, or by default the one that is stable without delay.
+    A conjugate pair is never split, so there may be one more root than `count`. Without delayed
+    feedback there are at most d.
 
     >>> import nddekit as nk
-    >>> roots(nk.systems.logistic(r=1.0, tau=1.0), 2).round(6)
+    >>> found = roots(nk.systems.logistic(r=1.0, tau=1.0), 2)
+    >>> found.round(6)
     array([-0.318132+1.337236j, -0.318132-1.337236j])
+    >>> found.equilibrium
+    array([1.])
     """
     if count not in range(1, MAX_ROOTS + 1):
         raise ValueError(f"count is {count!r}, but must be a whole number from 1 to {MAX_ROOTS}.")
-    A, lags = _linearised(Family(model, near), {})
+    family = Family(model)
+    anchor = choose(family, family.theta({}), near)
+    require_smooth(family, anchor)
+    system = family.linearise(*anchor)
+    family.require_valid(system.lags)
     for asked in (int(count) // 2 + 1, int(count)):  # the first is enough unless many are real
         found: list[complex] = []
-        for root in rightmost(A, lags, asked)[0]:
+        for root in rightmost(system, asked)[0]:
             if len(found) < count and np.isfinite(root):
                 found += [root, root.conjugate()] if root.imag else [root]
         if len(found) >= count:
             break
-    return np.array(found)
+    return Roots(np.array(found), anchor.x[0], family.equation.states)
 
 
-def critical_delay(model: Any, name: str | None = None, *, near: Any = None) -> float:
-    """The least value of the delay parameter `name` at which the equilibrium is unstable.
-
-    It is 0 if the equilibrium is unstable without delay, and infinity if no delay makes it so.
-    The equilibrium is chosen as in `roots`, anew for each delay. `name` may be left out if only
-    one parameter sets a delay. It is sought in steps of about 3%, and can miss a narrower window.
-
-    >>> import nddekit as nk
-    >>> round(critical_delay(nk.systems.logistic(r=1.0)), 6)
-    1.570796
-    """
-    family = Family(model, near)
-    names = list(family.equation.delay_parameters)
-    name = names[0] if name is None and len(names) == 1 else name
-    if name is None or name not in names:
-        raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
-    own = family.values[name]
-    A, lags = _linearised(family, {name: np.array([0.0, own, own + 1])})
-    louder = np.concatenate([A[:2, :1], 1.02 * A[:2, 1:]], 1)  # or a narrow peak could be missed
-    # Roots can cross the axis only below this frequency, and do so within one turn of its phase.
-    crossing = reach(louder, lags[:2], np.zeros(2)).max()
-    pace = crossing or abs(np.linalg.eigvals(A[:2])).max() or 1.0
-    rates = lags[2] - lags[1]  # at which the lags grow with the parameter
-    values = PHASES / pace / (abs(rates).max() or 1)
-    rounding = 1e-7 * pace  # a conserved quantity keeps one root at 0
-    mere_delay = name not in family.coefficients
-    if mere_delay and not crossing:  # then every delay is as stable as none
-        values = values[:1]
-
-    def excess(value: float, level: float) -> float:
-        return _leading(family, {name: np.array([value])})[0].real - level
-
-    low, level, resume, size = None, rounding, 0, 32 // family.d + 1
-    for i in progress(range(len(values)), "critical delay"):
-        if i < resume:
-            continue
-        part = values[i : i + size]
-        for value, rate in zip(part, _leading(family, {name: part}).real, strict=True):
-            if rate > rounding and low is None:  # unstable for as long as it has existed
-                return float(value)
-            if rate > rounding:
-                return brentq(excess, low, value, (level,), xtol=1e-14 * value)
-            if math.isnan(rate):
-                low, level = None, rounding
-            elif rate < -1e-6 * rounding:
-                low, level = value, 0.0
-            elif level:  # so far a root has always stood at 0
-                low = value
-        # Near the axis a root moves by about 3% of the pace in a step, or less. Allow twice that.
-        stride = min(-rate / (0.06 * pace), MAX_STRIDE) if mere_delay and rate < 0 else 0
-        resume = i + size + int(stride)
-    # The pace may have been that of a fast loop with another delay, and the scan too short.
-    if mere_delay and crossing and np.allclose(lags[0] + own * rates, lags[1]):
-        return first_crossing(A[0], lags[0], rates, crossing)
-    return math.inf
-
-
-@dataclass(repr=False)
-class Chart:
-    """The rightmost root on a grid, one axis for each item of `axes`; NaN if no equilibrium."""
-
-    axes: dict[str, np.ndarray]
-    root: np.ndarray
-
-    @property
-    def stable(self) -> np.ndarray:
-        """Where small disturbances die out."""
-        return self.root.real < 0
-
-    def __repr__(self) -> str:
-        return f"Chart over {' and '.join(self.axes)}, stable at {self.stable.mean():.0%} of points"
-
-
-def chart(model: Any, over: Mapping[str, Any], *, near: Any = None) -> Chart:
+def chart(model: Model, over: Mapping[str, ArrayLike], *, near: ArrayLike | None = None) -> Chart:
     """The first of `roots` at each point of a grid: one or two parameters, as name: values.
+
+    The equilibrium is chosen at the model's own values, and followed from there to each point.
 
     >>> import nddekit as nk
     >>> chart(nk.systems.logistic(), {"tau": [1.0, 2.0], "r": [0.5, 1.0]}).stable
@@ -139,26 +79,42 @@ def chart(model: Any, over: Mapping[str, Any], *, near: Any = None) -> Chart:
            [ True, False]])
     """
     axes = grid(over, 2, MAX_POINTS)
+    family = Family(model)
     mesh = np.meshgrid(*axes.values(), indexing="ij")
-    changes = {name: values.ravel() for name, values in zip(axes, mesh, strict=True)}
-    return Chart(axes, _leading(Family(model, near), changes).reshape(mesh[0].shape))
+    theta = family.theta({name: values.ravel() for name, values in zip(axes, mesh, strict=True)})
+    x = _branch(family, theta, near)
+
+    root = np.empty(len(theta), dtype=complex)
+    size = ENTRIES // family.d**2 + 1
+    for first in progress(range(0, len(theta), size), "roots"):
+        part = slice(first, first + size)
+        system = family.linearise(x[part], theta[part])
+        family.require_valid(system.lags)
+        system.A[family.kinks(x[part], theta[part]).any(axis=1)] = np.nan
+        root[part] = rightmost(system, 1)[:, 0]
+    stable = root.real < 0
+    stable[root == 0] = on_a_line(family, x[root == 0], theta[root == 0])
+
+    shape = mesh[0].shape
+    states = family.equation.states
+    return Chart(axes, root.reshape(shape), stable.reshape(shape), x.reshape(*shape, -1), states)
 
 
-def _linearised(family: Family, changes: dict) -> tuple[np.ndarray, np.ndarray]:
-    A, lags = map(np.concatenate, zip(*family.linearise(family.theta(changes)), strict=True))
-    if not np.isfinite(A[0]).all():
-        raise ValueError(
-            f"Found no equilibrium of {family.equation.name} at which it has a derivative. "
-            "If there is one, give a guess as near=."
-        )
-    return np.where(np.isfinite(A), A, A[0]), lags
-
-
-def _leading(family: Family, changes: dict) -> np.ndarray:
-    """The rightmost root for each parameter set."""
-    parts = []
-    for A, lags in family.linearise(family.theta(changes)):
-        root, good = np.full(len(A), np.nan + 0j), np.isfinite(A).all(axis=(1, 2, 3))
-        root[good] = rightmost(A[good], lags[good], 1)[:, 0]
-        parts.append(root)
-    return np.concatenate(parts)
+def _branch(family: Family, theta: np.ndarray, near: ArrayLike | None) -> np.ndarray:
+    """One branch of equilibria (B, d), through the model's own if that reaches the grid."""
+    # Points that differ only in a delay share their equilibrium.
+    acting = theta * family.formulas.coefficients
+    _, firsts, copies = np.unique(acting, axis=0, return_index=True, return_inverse=True)
+    distinct = theta[firsts]
+    x = np.full((len(distinct), family.d), np.nan)
+    others = np.random.default_rng(0).permutation(distinct)[:ANCHORS]
+    for start in np.vstack([family.theta({}), others]):
+        with contextlib.suppress(NoEquilibrium):
+            anchor = choose(family, start[None], near)
+            if near is None:
+                x = follow_resting_state(family, anchor, distinct)
+            else:
+                x, _ = follow(family, anchor, distinct)
+        if np.isfinite(x).any():
+            break
+    return x[copies.ravel()]

@@ -1,159 +1,153 @@
-"""Rightmost roots of det(z I - Σ A_k exp(-z τ_k)) = 0, for a batch of linear delay equations.
+"""The rightmost characteristic roots of a batch of linear delay equations.
 
-Collocating the history turns the equation into a matrix whose eigenvalues approach the roots
-(Breda, Maset and Vermiglio, 2005). Newton's method then makes them exact. Points are added until
+Collocation gives approximate roots, and Newton's method makes them exact. Points are added until
 they resolve every frequency at which a root further right could lie.
-
-Throughout, `A` is (B, K, d, d) and `lags` is (B, K), with a first lag of 0 for the present state.
+Below `rightmost`, time is counted in units of each member's longest lag.
 """
 
 import math
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import roots_legendre
+
+from .characteristic import Linearisation
+from .collocation import approximate_roots
+from .feedback import reach
 
 MAX_SIZE = 3000  # rows of the collocation matrix
 CHUNK = 2_000_000  # matrix entries worked on at once
-RUNG = 1.2  # the ratio of one trial frequency to the next
 SAME = 1e-7  # roots this close are one, as a double root is only determined to about 1e-8
+ON_AXIS = 1e-13  # a real part that is less than this fraction of the root is rounding
+# n points resolve z to about 1e-7 within n - spare of the shift, and best at the longest lag.
+SPARE_FOR_ONE_LAG = 3
+SPARE_FOR_SEVERAL = 6
+OUTRUN = 1e-3  # a guess this far left of the roots in hand cannot beat them: its error is far less
+SPREAD = 6  # this far right of the last root wanted, the delays hardly act
+# When more points bring no more roots, the search moves left, and at last gives up.
+STUCK_AT = 12
+STRIDE = 15
+GIVE_UP_AT = 96
+MAX_SHIFT = 600  # exp of more would overflow
+# A loop whose lag is short, and which turns more radians than FAST in the longest, is found apart.
+SHORT = 0.05
+FAST = 30
+NEWTON_STEPS = 30
 
 
 @np.errstate(all="ignore")
-def rightmost(A: np.ndarray, lags: np.ndarray, count: int) -> np.ndarray:
+def rightmost(system: Linearisation, count: int) -> np.ndarray:
     """The `count` rightmost distinct roots with Im z ≥ 0, shape (B, count); NaN if there are fewer.
 
-    >>> rightmost(np.array([[[[0.0]], [[-1.0]]]]), np.array([[0.0, 1.0]]), 1).round(6)
+    A root that is on the imaginary axis but for rounding is put exactly on it.
+
+    >>> system = Linearisation(np.array([[[[0.0]], [[-1.0]]]]), np.array([[0.0, 1.0]]))
+    >>> rightmost(system, 1).round(6)
     array([[-0.318132+1.337236j]])
     """
-    lags = lags * A.any(axis=(2, 3))
-    delayed = lags.any(axis=1, keepdims=True)
-    unit = np.where(delayed, lags.max(axis=1, keepdims=True), 1.0)  # time in longest lags
-    A, lags = A * unit[..., None, None], lags / unit
+    roots = np.full((len(system), count), np.nan + 0j)
+    finite = system.finite
+    if finite.any():
+        scaled, unit = _in_longest_lags(system[finite])
+        roots[finite] = _search(scaled, count) / unit
+    return roots
+
+
+def poles_of(system: Linearisation, inner: np.ndarray, count: int) -> np.ndarray:
+    """Roots of the `inner` terms alone: all of them if those have no delay, or else `count`."""
+    inside = system.only(inner)
+    delayed = inside.lags.any(axis=1)
+    poles = np.full((len(system), max(system.d, count if delayed.any() else 0)), np.nan + 0j)
+    poles[~delayed, : system.d] = np.linalg.eigvals(inside.A[~delayed].sum(axis=1))
+    if delayed.any():
+        poles[delayed, :count] = rightmost(inside[delayed], count)
+    return poles
+
+
+def _in_longest_lags(system: Linearisation) -> tuple[Linearisation, np.ndarray]:
+    """The system with that unit of time and its undelayed terms gathered, and the unit (B, 1)."""
+    lags = system.lags * system.A.any(axis=(2, 3))
+    longest = lags.max(axis=1, keepdims=True)
+    unit = np.where(longest > 0, longest, 1.0)
+    A = system.A * unit[..., None, None]
     A[:, 0] = np.einsum("bk,bkpq->bpq", lags == 0, A)
     A[:, 1:][lags[:, 1:] == 0] = 0
-    poles = np.linalg.eigvals(A[:, 0]) + 0j  # the roots without the delayed terms
-    rates = abs(np.linalg.eigvals(abs(A))).max(axis=2)  # of each term, whatever the states' units
-    found = _leaders(np.where(delayed, np.nan, poles), rates, count)
-    # n points resolve z to about 1e-7 within n - spare of the shift, best at the longest lag.
-    spare = np.where((lags % 1).any(axis=1), 6, 3)
-    shift, todo, held = np.zeros(len(A)), np.flatnonzero(delayed), len(_remembered(A))
-    n = 2 + 10 // max(held, 1)  # with many states, the first round only scouts
+    return Linearisation(A, lags / unit), unit
+
+
+def _search(system: Linearisation, count: int) -> np.ndarray:
+    """Collocate with more and more points, until no root can have been missed."""
+    delayed = system.lags.any(axis=1)
+    rates = abs(np.linalg.eigvals(abs(system.A))).max(axis=2)  # of each term, in any state's units
+    # Roots too fast for the points lie beside the poles, so those serve as guesses.
+    fast = (system.lags < SHORT) & (rates > FAST) & delayed[:, None]
+    inner = (system.lags == 0) | fast
+    poles = poles_of(system, inner, count + 2)
+    found = _leaders(np.where(delayed[:, None], np.nan, poles), rates, count)
+
+    spare = np.where((system.lags % 1).any(axis=1), SPARE_FOR_SEVERAL, SPARE_FOR_ONE_LAG)
+    shift = np.zeros(len(system))
+    held = len(system.remembered())
+    n = 2 + 10 // max(held, 1)  # with many states, a few points are tried first
+    todo = np.flatnonzero(delayed)
     while len(todo):
-        if (size := A.shape[-1] + n * held) > MAX_SIZE:
+        size = system.d + n * held
+        if size > MAX_SIZE:
             raise ValueError(
                 f"These roots need a matrix of {size} rows, and the limit is {MAX_SIZE}. "
                 "Ask for fewer roots, or use shorter delays or fewer delayed states."
             )
         known = np.isfinite(found[todo]).sum(axis=1)
         for i in np.array_split(todo, min(len(todo), len(todo) * size**2 // CHUNK + 1)):
-            seen = _leaders(_collocate(A[i], lags[i], shift[i], n), rates[i], 2 * count + 2)
+            seen = approximate_roots(system[i], shift[i], n)
             beyond = abs(poles[i] - shift[i, None]) > n - spare[i, None]
-            unseen = _leaders(np.where(beyond, poles[i], np.nan), rates[i], 2 * count + 6)
-            for guesses in (seen[:, :count], np.hstack([seen[:, count:], unseen])):
-                outrun = guesses.real < found[i, -1:].real - 1e-3  # by far more than their error
-                exact = _refine(A[i], lags[i], rates[i], np.where(outrun, np.nan, guesses))
-                found[i] = _leaders(np.hstack([found[i], exact]), rates[i], count)
-        edge, full = np.fmin.reduce(found[todo].real, axis=1), np.isfinite(found[todo, -1])
+            unseen = np.where(beyond, poles[i], np.nan)
+            found[i] = _improve(system[i], rates[i], found[i], seen, unseen)
+
+        # Could a root that was not resolved lie right of the last one found?
+        edge = np.fmin.reduce(found[todo].real, axis=1)
+        full = np.isfinite(found[todo, -1])
         frequency = np.full(len(todo), np.inf)
-        frequency[full] = reach(A[todo[full]], lags[todo[full]], edge[full], least=1.0)
-        spread = np.minimum(found[todo, 0].real - edge, 6)  # further right, delays hardly act
-        needed = spare[todo] + np.hypot(frequency, spread).clip(min=1)  # once shifted to the edge
+        i = todo[full]
+        frequency[full] = reach(system[i], inner[i], poles[i], edge[full], least=1.0)
+        spread = np.minimum(found[todo, 0].real - edge, SPREAD)
         resolved = np.hypot(frequency, spread + abs(edge - shift[todo])) < n - spare[todo]
-        # With nothing new, look further left. A delay outside every loop adds no roots at all.
-        stuck = ~full & (np.isfinite(found[todo]).sum(axis=1) == known) & (n >= 12)
-        done = resolved | (stuck & (n >= 96))
-        shift[todo] = np.where(stuck, shift[todo] - 15, np.nan_to_num(edge)).clip(-600, 600)
+        needed = spare[todo] + np.hypot(frequency, spread).clip(min=1)  # once shifted to the edge
+
+        # There may be fewer roots than asked for, as a delay outside every loop adds none.
+        stuck = ~full & (np.isfinite(found[todo]).sum(axis=1) == known) & (n >= STUCK_AT)
+        done = resolved | (stuck & (n >= GIVE_UP_AT))
+        moved = np.where(stuck, shift[todo] - STRIDE, np.nan_to_num(edge))
+        shift[todo] = moved.clip(-MAX_SHIFT, MAX_SHIFT)
         todo = todo[~done]
         n = math.ceil(np.fmin(needed[~done], max(2 * n, 8)).max(initial=n + 1))
-    return found / unit
+    return _onto_axis(system, rates, found)
 
 
-def reach(A: np.ndarray, lags: np.ndarray, edge: np.ndarray, least: float = 0.0) -> np.ndarray:
-    """A bound (B,) on the frequency of roots with Re z ≥ edge, or 0 if that is below `least`.
-
-    At a root, the gain (z I - A_0)⁻¹ Σ A_k exp(-z τ_k) around the delayed loop has the eigenvalue
-    1. Its size is largest on the line Re z = edge, which is searched from the top down.
-    """
-    edge = edge - 1e-9 * abs(edge)  # off the poles
-    held, fading = _remembered(A), np.exp(-edge[:, None] * lags[:, 1:])
-    top = np.linalg.matrix_norm(A[:, 0] - A[:, 0].mT, ord=2) / 2  # only the skew part rotates
-    top += (np.linalg.matrix_norm(A[:, 1:], ord=2) * fading).sum(axis=1)
-    bound, members = np.zeros(len(A)), np.flatnonzero((top > least) & np.isfinite(top))
-    if not (len(members) and len(held)):
-        return bound
-    bottom = least or 1e-8 * top[members]
-    rungs = 2 + int(math.log((top[members] / bottom).max(), RUNG))
-    resonances = np.linalg.eigvals(A[members, 0]).imag.T * (1 + 1e-9)
-    ladder = np.vstack([np.geomspace(bottom, top[members], rungs), resonances])
-    for omega in np.sort(ladder, axis=0)[::-1]:
-        if not (undecided := (bound[members] == 0) & (omega >= bottom)).any():
-            break
-        i, omega = members[undecided], omega[undecided]
-        present = (edge[i] + 1j * omega)[:, None, None] * np.eye(A.shape[-1]) - A[i, 0]
-        past = A[i, 1:][..., held] * fading[i, :, None, None]
-        gains = np.linalg.inv(present)[:, None, held] @ past
-        gain = (gains if past.shape[1] == 1 else abs(gains)).sum(axis=1)  # phases are unknown
-        echo = np.linalg.norm(np.linalg.matrix_power(gain, 64), axis=(1, 2))
-        loud: np.ndarray = ~(echo < 1)  # a cheap test that spares most eigenproblems
-        loud[loud] = abs(np.linalg.eigvals(np.nan_to_num(gain[loud]))).max(axis=1) >= 1
-        bound[i] = loud * np.minimum(RUNG * omega, top[i])
-    return bound
+def _improve(
+    system: Linearisation,
+    rates: np.ndarray,
+    found: np.ndarray,
+    seen: np.ndarray,
+    unseen: np.ndarray,
+) -> np.ndarray:
+    """The rightmost of the roots `found`, and of those that two sets of guesses lead to."""
+    count = found.shape[1]
+    seen = _leaders(seen, rates, 2 * count + 2)
+    unseen = _leaders(unseen, rates, 2 * count + 6)
+    # The best guesses go first, since they usually outrun the rest.
+    for guesses in (seen[:, :count], np.hstack([seen[:, count:], unseen])):
+        outrun = guesses.real < found[:, -1:].real - OUTRUN
+        exact = _refine(system, rates, np.where(outrun, np.nan, guesses))
+        found = _leaders(np.hstack([found, exact]), rates, count)
+    return found
 
 
-def first_crossing(A: np.ndarray, lags: np.ndarray, rates: np.ndarray, top: float) -> float:
-    """The least τ at which one equation with the lags `lags + rates τ` has a root iω, for ω < top.
-
-    Where the gain around the growing delay has an eigenvalue of size 1, τ must undo its phase.
-    That needs the lags that grow to share one rate. Otherwise, or with no such ω, it is infinite.
-    """
-    grows = rates != 0
-    if not 0 < rates.max() <= (1 + 1e-9) * rates[grows].min():
-        return math.inf
-
-    def gains(omega: float) -> np.ndarray:
-        terms = A * np.exp(-1j * omega * lags)[:, None, None]
-        present = 1j * omega * np.eye(A.shape[-1]) - terms[~grows].sum(axis=0)
-        values = np.linalg.eigvals(np.linalg.solve(present, terms[grows].sum(axis=0)))
-        return values[np.argsort(-abs(values))]
-
-    def excess(omega: float, k: int) -> float:
-        return abs(gains(omega)[k]) - 1 - 1e-12  # a conserved quantity has the gain 1 at ω = 0
-
-    ladder, delays = np.geomspace(1e-7 * top, top, 300), [math.inf]
-    loud = np.array([abs(gains(omega)) - 1 > 1e-12 for omega in ladder])
-    for i, k in np.argwhere(np.diff(loud, axis=0)):
-        omega = brentq(excess, ladder[i], ladder[i + 1], (k,), xtol=1e-14 * ladder[i])
-        if (phase := np.angle(gains(omega)[k]) % (2 * math.pi)) > 1e-4:
-            delays.append(phase / (omega * rates.max()))
-    return float(min(delays))
-
-
-def _remembered(A: np.ndarray) -> np.ndarray:
-    """The states whose past is read. Only these need a history."""
-    return np.flatnonzero(A[:, 1:].any(axis=(0, 1, 2)))
-
-
-def _collocate(A: np.ndarray, lags: np.ndarray, shift: np.ndarray, n: int) -> np.ndarray:
-    """Eigenvalues, with the history of x exp(-shift t) held at 0 and at n Gauss points."""
-    (size, _, d, _), held = A.shape, _remembered(A)
-    gauss, quadrature = roots_legendre(n)
-    nodes = np.append(0, gauss - 1) / 2  # between 0 and -1
-    weights = (-1) ** np.arange(n) * np.sqrt(quadrature * (1 + gauss) / (1 - gauss))
-    weights = np.append(-weights.sum(), weights)  # barycentric, so they sum to 0
-    slope = weights / weights[:, None] / (nodes[:, None] - nodes + np.eye(n + 1))
-    slope -= np.diag(slope.sum(axis=1))
-    gap = -lags[..., None] - nodes
-    lookup = weights / np.where(gap == 0, 1e-300, gap)  # interpolation at each lag
-    lookup *= (np.exp(-shift[:, None] * lags) / lookup.sum(axis=2))[..., None]
-    rows = np.einsum("bkj,bkpq->bpjq", lookup, A)
-    matrix = np.empty((size, d + n * len(held), d + n * len(held)))
-    matrix[:, :d, :d] = rows[:, :, 0] - shift[:, None, None] * np.eye(d)
-    matrix[:, :d, d:] = rows[:, :, 1:, held].reshape(size, d, -1)
-    matrix[:, d:, :d] = np.kron(slope[1:, :1], np.eye(d)[held])
-    matrix[:, d:, d:] = np.kron(slope[1:, 1:], np.eye(len(held)))
-    values = np.linalg.eigvals(matrix) + 0j
-    return np.where(abs(values.imag) < 1.5 * n, values, np.nan) + shift[:, None]
+def _onto_axis(system: Linearisation, rates: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """Remove the rounding errors whose sign would otherwise decide a verdict."""
+    roots.real[abs(roots.real) <= ON_AXIS * abs(roots)] = 0
+    distance = np.where(np.isnan(roots), np.inf, abs(roots))
+    least = distance == distance.min(axis=1, keepdims=True)
+    roots[least & (distance <= SAME * _size(roots, rates)) & system.has_zero_root()[:, None]] = 0
+    return roots
 
 
 def _size(roots: np.ndarray, rates: np.ndarray) -> np.ndarray:
@@ -173,23 +167,27 @@ def _leaders(roots: np.ndarray, rates: np.ndarray, count: int) -> np.ndarray:
     return leaders
 
 
-def _refine(A: np.ndarray, lags: np.ndarray, rates: np.ndarray, roots: np.ndarray) -> np.ndarray:
+def _refine(system: Linearisation, rates: np.ndarray, roots: np.ndarray) -> np.ndarray:
     """The root to which Newton's method takes each guess (B, n), or NaN."""
-    step, eye = np.full(roots.shape, np.inf + 0j), np.eye(A.shape[-1])
-    for _ in range(30):
+    step = np.full(roots.shape, np.inf + 0j)
+    for _ in range(NEWTON_STEPS):
         b, j = np.nonzero(abs(step) > 1e-13 * _size(roots, rates))
         if not len(b):
             break
-        terms = A[b] * np.exp(-roots[b, j, None] * lags[b])[..., None, None]
-        value = roots[b, j, None, None] * eye - terms.sum(axis=1)
-        slope = eye + np.einsum("bk,bkpq->bpq", lags[b], terms)
-        slope[~np.isfinite(np.linalg.slogdet(slope).logabsdet)] = eye
-        # Newton's method for a matrix: the least step that makes value - step · slope singular.
-        ratio = np.linalg.solve(slope, value)
-        lost = ~np.isfinite(ratio.sum(axis=(1, 2)))
-        steps = np.linalg.eigvals(np.where(lost[:, None, None], 0, ratio))
-        step[b, j] = np.where(lost, np.nan, steps[np.arange(len(b)), abs(steps).argmin(axis=1)])
+        step[b, j] = _newton_step(system[b], roots[b, j])
         roots[b, j] -= step[b, j]
-    largest = (rates[:, None] * np.exp(-roots.real[..., None] * lags[:, None])).max(axis=2)
-    sound = largest <= 1e6 * (abs(roots) + rates.max(axis=1)[:, None])  # else rounding decides
-    return np.where(sound & (abs(step) <= SAME * _size(roots, rates)), roots, np.nan)
+    converged = abs(step) <= SAME * _size(roots, rates)
+    # Far to the left the terms of Δ are so large that rounding alone can make a root.
+    largest = (rates[:, None] * np.exp(-roots.real[..., None] * system.lags[:, None])).max(axis=2)
+    sound = largest <= 1e6 * (abs(roots) + rates.max(axis=1)[:, None])
+    return np.where(converged & sound, roots, np.nan)
+
+
+def _newton_step(system: Linearisation, z: np.ndarray) -> np.ndarray:
+    """The least step that makes Δ(z) - step · Δ'(z) singular, or NaN."""
+    slope = system.slope(z)
+    slope[~np.isfinite(np.linalg.slogdet(slope).logabsdet)] = np.eye(system.d)
+    ratio = np.linalg.solve(slope, system.matrix(z))
+    lost = ~np.isfinite(ratio.sum(axis=(1, 2)))
+    steps = np.linalg.eigvals(np.where(lost[:, None, None], 0, ratio))
+    return np.where(lost, np.nan, steps[np.arange(len(z)), abs(steps).argmin(axis=1)])

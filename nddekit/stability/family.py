@@ -1,0 +1,159 @@
+"""A model at many sets of parameter values, evaluated at constant solutions."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+from nddekit.checks import require_known
+from nddekit.models.equation import EquationModel
+
+from .characteristic import Linearisation
+from .symbolic import Formula, formulas_of
+
+MAX_POINTS = 1_000_000  # of a scan
+ROUNDING = 16 * np.finfo(float).eps  # the error of a formula, relative to the size of its terms
+SIDES = 16  # directions in which an equilibrium is pushed, to see whether a switch flips
+PUSH = 1e-9  # the size of that push relative to the state: more than the equilibrium's error
+PUSH_AT_ZERO = 1e-14  # and its size for a state that is 0
+
+
+class Fitted(Protocol):
+    """The result of `nk.fit`."""
+
+    @property
+    def model(self) -> EquationModel:
+        """The model at the estimates."""
+
+
+Model = EquationModel | Fitted
+
+
+class Family:
+    """The methods take B constant solutions x (B, d), and parameter sets θ (B, P) or (1, P)."""
+
+    def __init__(self, model: Model) -> None:
+        model = model if isinstance(model, EquationModel) else getattr(model, "model", model)
+        if not isinstance(model, EquationModel):
+            raise TypeError(
+                f"The model is a {type(model).__name__}, but stability needs an nk.equation called "
+                "with its values, as in logistic(tau=2.0), or the result of nk.fit."
+            )
+        self.equation = model.equation
+        if self.equation.inputs:
+            raise ValueError(
+                f"{self.equation.name} has the inputs {self.equation.inputs}. For stability, "
+                "write the equation with a constant parameter in place of each."
+            )
+        self.d = len(self.equation.states)
+        self.values = model.numbers()
+        self.formulas = formulas_of(self.equation)
+
+    def theta(self, changes: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The model's parameters, with the named ones replaced by columns of values."""
+        for name in changes:
+            require_known(name, self.values, "parameter")
+        theta = np.empty((max(map(len, changes.values()), default=1), len(self.values)))
+        for column, (name, value) in zip(theta.T, self.values.items(), strict=True):
+            column[:] = changes.get(name, value)
+            if not np.isfinite(column).all():
+                raise ValueError(f"{name} takes the value NaN or infinity. Give finite values.")
+        return theta
+
+    def f(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """The right-hand side, (B, d). It is 0 at an equilibrium."""
+        return self._at(self.formulas.f, self._constant(x), theta)
+
+    def noise(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """A bound on the rounding error of f."""
+        magnitude = self._at(self.formulas.magnitude, self._constant(x), theta)
+        return np.where(np.isfinite(magnitude), ROUNDING * magnitude, 0)
+
+    def A(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """The Jacobians of f with respect to the present and to each past state, (B, K, d, d)."""
+        A = self._at(self.formulas.A, self._constant(x), theta)
+        A[np.isnan(x).any(axis=1)] = np.nan
+        return A
+
+    def linearise(self, x: np.ndarray, theta: np.ndarray) -> Linearisation:
+        """The equation of small disturbances. A lag that depends on the state is frozen at x.
+
+        That is exact to first order, since a constant solution is the same whenever it is read.
+        """
+        return Linearisation(self.A(x, theta), self.lags(x, theta))
+
+    def lags(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Shape (B, K), the first being 0."""
+        return self._at(self.formulas.lags, self._constant(x), theta)
+
+    def require_valid(self, lags: np.ndarray) -> None:
+        """Refuse lags (B, K) that look into the future."""
+        least = np.fmin.reduce(lags, axis=0)[1:]
+        for lag, value in zip(self.equation.lowered.lags.values(), least, strict=True):
+            if value < 0:
+                raise ValueError(f"The delay {lag} would be {value:g}, but must be at least 0.")
+
+    def kinks(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Which switches make f jump or turn a corner right at x, shape (B, S)."""
+        kinks = np.zeros((len(x), len(self.formulas.switch_names)), dtype=bool)
+        if not kinks.size:
+            return kinks
+        states = self._constant(x)
+        switches = self._switches(states, theta)
+        noise = self.noise(x, theta)
+        f = self.f(x, theta)
+        A = self.A(x, theta)
+        slack = 100 * PUSH * abs(A)
+        push = np.where(states == 0, PUSH_AT_ZERO, PUSH * abs(states))
+        directions = np.random.default_rng(0).normal(size=(SIDES // 2, *states.shape[1:]))
+        for direction in (*directions, *-directions):
+            side = self._switches(states + push * direction, theta)
+            jumps = abs(self.formulas.f(states, side, theta) - f) > 100 * noise
+            turns = abs(self.formulas.A(states, side, theta) - A) > slack
+            differs = jumps.any(axis=1) | turns.any(axis=(1, 2, 3))
+            kinks |= differs[:, None] & (side != switches)
+        return kinks
+
+    def keeps_positive(self, size: np.ndarray, theta: np.ndarray) -> bool:
+        """Whether no state can fall through 0 from a positive past, as in a population.
+
+        It is tried on random pasts around `size`, each of which ends with one state at 0.
+        """
+        trials = np.arange(32 * self.d)
+        emptied = trials % self.d
+        shape = (len(trials), self.formulas.rows, self.d)
+        states = size * np.random.default_rng(0).lognormal(sigma=2, size=shape)
+        states[trials, 0, emptied] = 0
+        f = self._at(self.formulas.f, states, theta)
+        noise = ROUNDING * self._at(self.formulas.magnitude, states, theta)
+        return not (f < -noise)[trials, emptied].any()
+
+    def describe(self, x: np.ndarray) -> str:
+        """One state (d,) in words."""
+        return describe(self.equation.states, x)
+
+    def _constant(self, x: np.ndarray) -> np.ndarray:
+        return x[:, None].repeat(self.formulas.rows, axis=1)
+
+    def _at(self, formula: Formula, states: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        return formula(states, self._switches(states, theta), theta)
+
+    def _switches(self, states: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Each switch's side. One may read another, so they are set until none changes."""
+        switches = np.zeros((len(states), len(self.formulas.switch_names)))
+        for _ in self.formulas.switch_names:
+            previous = switches
+            switches = (self.formulas.arguments(states, previous, theta) > 0).astype(float)
+            if (switches == previous).all():
+                break
+        return switches
+
+
+def describe(names: tuple[str, ...], x: np.ndarray, most: int = 6) -> str:
+    """The first few states with their values.
+
+    >>> describe(("prey", "predator"), np.array([1.25, 0.5]))
+    'prey = 1.25, predator = 0.5'
+    """
+    pairs = [f"{name} = {value:.6g}" for name, value in zip(names, x, strict=True)]
+    return ", ".join(pairs[:most]) + ", ..." * (len(pairs) > most)

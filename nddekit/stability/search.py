@@ -1,0 +1,127 @@
+"""Finding all the equilibria at one set of parameter values, θ of shape (1, P)."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .family import Family
+from .newton import at_rest, newton
+
+MAX_EQUILIBRIA = 1000
+SAME = 1e-9  # equilibria that agree to this fraction in every state are one
+# One state: f is sampled at these sizes, 1.2% apart, and at these fractions beside each root.
+SIZES = np.geomspace(1e-30, 1e30, 12_001)
+BESIDE = np.geomspace(1e-8, 0.3, 250)
+HALVINGS = 52  # these narrow a bracket to its last bit
+# Several states: the number of random starts in a round. Large systems get fewer.
+STARTS = 400
+MAX_ROUNDS = 6
+
+
+def search(family: Family, theta: np.ndarray, hint: np.ndarray | None = None) -> np.ndarray:
+    """The equilibria (n, d), in ascending order of the sum of their states.
+
+    A straight line of them counts as one. The search stops once it has over `MAX_EQUILIBRIA`.
+    It looks closely around the state `hint`.
+    """
+    hints = np.zeros((0, family.d)) if hint is None else hint[None]
+    with np.errstate(all="ignore"):
+        found = (_bracket if family.d == 1 else _shoot)(family, theta, hints)
+    return found[np.argsort(found.sum(axis=1), kind="stable")]
+
+
+def _bracket(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray:
+    """With one state, f has at most one root between two of its turning points."""
+
+    def f(x: np.ndarray) -> np.ndarray:
+        return family.f(x[:, None], theta)[:, 0]
+
+    def slope(x: np.ndarray) -> np.ndarray:
+        return family.A(x[:, None], theta).sum(axis=(1, 2, 3))
+
+    grid = np.r_[-SIZES, 0, SIZES]
+    found = hints
+    for round_ in range(MAX_ROUNDS):
+        grid = np.union1d(grid, found * np.r_[1 - BESIDE, 1 + BESIDE])
+        turns = _sign_changes(slope, grid)
+        grid = np.union1d(grid, turns)
+        candidates = np.unique(np.r_[0, turns, _sign_changes(f, grid), grid[f(grid) == 0]])[:, None]
+        x = candidates[at_rest(family, candidates, theta)]
+        apart = ~_joined(family, x[:-1], x[1:], theta)
+        groups = np.split(x, 1 + np.flatnonzero(apart)) if len(x) else []
+        known = len(found)
+        found = np.array([group[abs(group).argmin()] for group in groups]).reshape(-1, 1)
+        # Within the blur around a double root, the turning point is the exact place.
+        for i, group in enumerate(groups):
+            exact = np.intersect1d(group, turns) if len(group) > 1 and found[i] else []
+            found[i] = exact[0] if len(exact) else found[i]
+        if len(found) > MAX_EQUILIBRIA or (round_ and len(found) == known):
+            break
+    return found + 0.0
+
+
+def _sign_changes(function: Callable[[np.ndarray], np.ndarray], grid: np.ndarray) -> np.ndarray:
+    """The points at which the function changes its sign, or its domain ends, by bisection."""
+
+    def sign(x: np.ndarray) -> np.ndarray:
+        values = function(x)
+        return np.where(np.isnan(values), 2, np.sign(values))
+
+    signs = sign(grid)
+    at = np.flatnonzero(np.diff(signs))
+    low = grid[at]
+    high = grid[at + 1]
+    for _ in range(HALVINGS if len(at) else 0):
+        middle = (low + high) / 2
+        unchanged = sign(middle) == signs[at]
+        low = np.where(unchanged, middle, low)
+        high = np.where(unchanged, high, middle)
+    return np.where((abs(function(low)) < abs(function(high))) | (sign(high) == 2), low, high)
+
+
+def _shoot(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray:
+    """Newton's method from starts of every size, and then from among what it has found."""
+    rng = np.random.default_rng(0)
+    shape = (min(STARTS, 2000 // family.d), family.d)
+    diagonal = np.geomspace(1e-12, 1e12, 25)[:, None] * np.ones(family.d)
+    # The states may have units of their own, or share them.
+    spread = rng.choice([1, 1, 6], (shape[0], 1))
+    sizes = 10 ** (rng.uniform(-6, 9, (shape[0], 1)) + spread * rng.normal(size=shape))
+    signs = [-1, 0, 1, 1, 1]  # equilibria often lie on a face, where a state is 0
+    scattered = rng.choice(signs, shape) * sizes
+    starts = np.vstack([np.zeros(family.d), hints, diagonal, -diagonal, scattered])
+    found = np.zeros((0, family.d))
+    for round_ in range(MAX_ROUNDS):
+        known = len(found)
+        found = _distinct(family, np.vstack([found, newton(family, starts, theta)]), theta)
+        if len(found) > MAX_EQUILIBRIA or (round_ and len(found) == known):
+            break
+        # Give each state the size that it has in some equilibrium, or go between two of them.
+        pool = np.vstack([found, hints]) if len(found) else np.ones((1, family.d))
+        largest = abs(pool).max(axis=0)
+        picked = abs(np.take_along_axis(pool, rng.integers(len(pool), size=shape), axis=0))
+        picked = np.where(picked > 0, picked, np.where(largest > 0, largest, sizes))
+        scattered = rng.choice(signs, shape) * picked * rng.lognormal(size=shape)
+        pairs = rng.choice(pool, (2, min(len(pool) ** 2, shape[0])))
+        starts = np.vstack([scattered, pairs.mean(axis=0)])
+    return found
+
+
+def _distinct(family: Family, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    """The finite rows, once each. Of those that are one, the smallest stands for all."""
+    rest = x[np.isfinite(x).all(axis=1)]
+    rest = rest[np.argsort(abs(rest).sum(axis=1), kind="stable")]
+    kept: list[np.ndarray] = []
+    while len(rest) and len(kept) <= MAX_EQUILIBRIA:
+        kept.append(rest[0])
+        rest = rest[~_joined(family, rest[:1], rest, theta)]
+    return np.array(kept).reshape(-1, family.d)
+
+
+def _joined(family: Family, a: np.ndarray, b: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    """Whether two equilibria are one: they agree, or f is only rounding between them."""
+    flat = np.ones(len(b), dtype=bool)
+    for fraction in (1 / np.e, 1 / np.sqrt(2)):  # irrational, to fall on no third equilibrium
+        between = a + fraction * (b - a)
+        flat &= (abs(family.f(between, theta)) <= 4 * family.noise(between, theta)).all(axis=1)
+    return flat | (abs(a - b) <= SAME * abs(a)).all(axis=1)
