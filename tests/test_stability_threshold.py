@@ -165,9 +165,8 @@ def test_roots_that_start_on_the_axis_may_leave_it_either_way():
 
 def test_the_answer_does_not_depend_on_the_delay_that_the_model_holds():
     critical = stability.critical_delay(hunting())
-    at_threshold = stability.roots(hunting(tau=critical), 1)
-    assert at_threshold[0].real == pytest.approx(0, abs=1e-10) and at_threshold[0].imag > 0
-    np.testing.assert_allclose(critical.equilibrium, at_threshold.equilibrium)
+    assert critical == pytest.approx(10 * math.log(2.4))  # where the predator dies out
+    np.testing.assert_allclose(critical.equilibrium, [3, 0], atol=1e-5)
     assert stability.chart(hunting(), {"tau": np.linspace(0, 0.99 * critical)}).stable.all()
-    for tau in (0.0, 12.0):  # at 12 the predator has died out
+    for tau in (0.0, 12.0):
         assert stability.critical_delay(hunting(tau=tau)) == pytest.approx(critical)

@@ -40,7 +40,7 @@ def follow(
         slope = -np.einsum("bpq,bq->bp", inverse_jacobian(family.A(x, here)), change)
         return np.where(np.isfinite(slope), slope, 0)
 
-    step = np.full(len(x), longest)
+    step = np.full(len(x), longest, dtype=float)
     velocity = tangent(x, slice(None), done)
     while len(live := np.flatnonzero((done < 1) & (step >= SHORTEST_STEP))):
         target = np.minimum(done[live] + step[live], 1)

@@ -6,10 +6,10 @@ from typing import Protocol
 import numpy as np
 
 from nddekit.checks import require_known
-from nddekit.models.equation import EquationModel
+from nddekit.models.model import EquationModel
 
 from .characteristic import Linearisation
-from .symbolic import Formula, formulas_of
+from .symbolic import formulas_of
 
 MAX_POINTS = 1_000_000  # of a scan
 ROUNDING = 16 * np.finfo(float).eps  # the error of a formula, relative to the size of its terms
@@ -62,16 +62,16 @@ class Family:
 
     def f(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """The right-hand side, (B, d). It is 0 at an equilibrium."""
-        return self._at(self.formulas.f, self._constant(x), theta)
+        return self.formulas.f(self._point(self._constant(x), theta))
 
     def noise(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """A bound on the rounding error of f."""
-        magnitude = self._at(self.formulas.magnitude, self._constant(x), theta)
+        magnitude = self.formulas.magnitude(self._point(self._constant(x), theta))
         return np.where(np.isfinite(magnitude), ROUNDING * magnitude, 0)
 
     def A(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """The Jacobians of f with respect to the present and to each past state, (B, K, d, d)."""
-        A = self._at(self.formulas.A, self._constant(x), theta)
+        A = self.formulas.A(self._point(self._constant(x), theta))
         A[np.isnan(x).any(axis=1)] = np.nan
         return A
 
@@ -84,7 +84,7 @@ class Family:
 
     def lags(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Shape (B, K), the first being 0."""
-        return self._at(self.formulas.lags, self._constant(x), theta)
+        return self.formulas.lags(self._point(self._constant(x), theta))
 
     def require_valid(self, lags: np.ndarray) -> None:
         """Refuse lags (B, K) that look into the future."""
@@ -93,6 +93,7 @@ class Family:
             if value < 0:
                 raise ValueError(f"The delay {lag} would be {value:g}, but must be at least 0.")
 
+    @np.errstate(all="ignore")
     def kinks(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Which switches make f jump or turn a corner right at x, shape (B, S)."""
         kinks = np.zeros((len(x), len(self.formulas.switch_names)), dtype=bool)
@@ -108,8 +109,9 @@ class Family:
         directions = np.random.default_rng(0).normal(size=(SIDES // 2, *states.shape[1:]))
         for direction in (*directions, *-directions):
             side = self._switches(states + push * direction, theta)
-            jumps = abs(self.formulas.f(states, side, theta) - f) > 100 * noise
-            turns = abs(self.formulas.A(states, side, theta) - A) > slack
+            point = self.formulas.point(states, side, theta)
+            jumps = abs(self.formulas.f(point) - f) > 100 * noise
+            turns = abs(self.formulas.A(point) - A) > slack
             differs = jumps.any(axis=1) | turns.any(axis=(1, 2, 3))
             kinks |= differs[:, None] & (side != switches)
         return kinks
@@ -124,8 +126,8 @@ class Family:
         shape = (len(trials), self.formulas.rows, self.d)
         states = size * np.random.default_rng(0).lognormal(sigma=2, size=shape)
         states[trials, 0, emptied] = 0
-        f = self._at(self.formulas.f, states, theta)
-        noise = ROUNDING * self._at(self.formulas.magnitude, states, theta)
+        f = self.formulas.f(self._point(states, theta))
+        noise = ROUNDING * self.formulas.magnitude(self._point(states, theta))
         return not (f < -noise)[trials, emptied].any()
 
     def describe(self, x: np.ndarray) -> str:
@@ -135,15 +137,15 @@ class Family:
     def _constant(self, x: np.ndarray) -> np.ndarray:
         return x[:, None].repeat(self.formulas.rows, axis=1)
 
-    def _at(self, formula: Formula, states: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        return formula(states, self._switches(states, theta), theta)
+    def _point(self, states: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        return self.formulas.point(states, self._switches(states, theta), theta)
 
     def _switches(self, states: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Each switch's side. One may read another, so they are set until none changes."""
         switches = np.zeros((len(states), len(self.formulas.switch_names)))
         for _ in self.formulas.switch_names:
             previous = switches
-            switches = (self.formulas.arguments(states, previous, theta) > 0).astype(float)
+            switches = self.formulas.switches(self.formulas.point(states, previous, theta))
             if (switches == previous).all():
                 break
         return switches

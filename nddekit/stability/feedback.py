@@ -15,6 +15,7 @@ from .characteristic import Linearisation
 
 RUNG = 1.2  # the ratio of one trial frequency to the next
 SLOWEST = 1e-12  # the lowest trial frequency, as a fraction of the highest
+ENTRIES = 2000  # of the matrices that are tried at once, where the batch is smaller than that
 # The frequencies at which a crossing is sought, as fractions of the highest: closer at the top.
 SWEEP = np.r_[np.geomspace(SLOWEST, 0.01, 70, endpoint=False), np.geomspace(0.01, 1.01, 90)]
 PER_RADIAN = 4  # and so many more for each radian by which the inner delays turn the gain
@@ -50,17 +51,20 @@ def reach(
     rungs = 2 + int(math.log((top[members] / bottom).max(), RUNG))
     resonances = np.nan_to_num(abs(poles[members].imag.T)) * (1 + 1e-9)
     ladder = np.vstack([np.geomspace(bottom, top[members], rungs), resonances])
-    for rung in np.sort(ladder, axis=0)[::-1]:
-        undecided = (bound[members] == 0) & (rung >= bottom)
+    ladder = np.sort(ladder, axis=0)[::-1]
+    at_once = 1 + ENTRIES // (len(members) * system.d**2)
+    for first in range(0, len(ladder), at_once):
+        part = ladder[first : first + at_once]
+        undecided = (bound[members] == 0) & (part >= bottom)
         if not undecided.any():
             break
-        i = members[undecided]
-        omega = rung[undecided]
+        i = members[np.nonzero(undecided)[1]]
+        omega = part[undecided]
         response = np.linalg.inv(inside[i].matrix(edge[i] + 1j * omega))
         gains = response[:, None, held] @ echoes[i]
         # Several outer delays may have any phases, so their gains are added at their worst.
         gain = gains[:, 0] if gains.shape[1] == 1 else abs(gains).sum(axis=1)
-        bound[i] = _amplifies(gain) * np.minimum(RUNG * omega, top[i])
+        np.maximum.at(bound, i, _amplifies(gain) * np.minimum(RUNG * omega, top[i]))
     return bound
 
 
@@ -105,10 +109,11 @@ def destabilising_delay(
             brackets.append((low, tip.x, k) if sign > 0 else (tip.x, high, k))
     for low, high, k in brackets:
         crossing = brentq(excess, low, high, (k,), xtol=1e-15 * low)
-        phase = np.angle(gains(crossing)[0, k])
+        values = gains(crossing)[0]
+        phases = np.angle(values[abs(abs(values) - abs(values[k])) < 1e-9])  # sizes often tie
         # A root that is on the axis at τ = 0 has the phase 0, which rounding may make negative.
-        phase = 0.0 if abs(phase) < 1e-11 else phase % (2 * math.pi)
-        delays.append(phase / (crossing * rates.max()))
+        phases = np.where(abs(phases) < 1e-11, 0, phases % (2 * math.pi))
+        delays.append(phases.min() / (crossing * rates.max()))
     return float(min(delays))
 
 

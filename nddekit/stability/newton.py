@@ -9,6 +9,7 @@ MAX_ITERATIONS = 80  # far from its root a quadratic halves the guess, and 1e12 
 CANCELLED = 1e-11  # a step that leaves less than this of a state was meant to leave 0
 SHIFT = 1e-7  # of a singular Jacobian, relative to its rates; see `inverse_jacobian`
 BESIDE = 1 + 1e-8  # a point so much further out is clear of a pole that x might sit on
+AT_REST = 64  # rounding errors that f may come to: at a double root Newton's method gets no closer
 UNDERFLOW = 1e-290
 
 
@@ -43,7 +44,7 @@ def at_rest(family: Family, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     Far out, x exp(-x) and 1 - tanh(x) both round to 0, and neither has a root there.
     """
     noise = family.noise(BESIDE * x, theta)
-    balanced = (abs(family.f(x, theta)) <= 2 * noise).all(axis=1)
+    balanced = (abs(family.f(x, theta)) <= AT_REST * noise).all(axis=1)
     strength = abs(family.A(BESIDE * x, theta)).sum(axis=1)
     # How much f responds to doubling x. A state at 0 has no size, so any response to it will do.
     response = np.einsum("bpq,bq->bp", strength, np.where(x == 0, 1e100, abs(x)))
@@ -63,10 +64,12 @@ def on_a_line(family: Family, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     along = modes[np.arange(len(suspects)), :, abs(rates).argmin(axis=1)].real
     x = x[suspects]
     # Step along the direction in which f does not change, and see whether Newton's method returns.
-    # The step changes a state by a tenth. From states at 0, both a short and a long one are tried.
-    relative = abs(np.divide(along, x, out=np.zeros_like(x), where=x != 0)).max(axis=1)
+    # The step changes each state that it moves by a tenth or more. States at 0 have no size to go
+    # by, so from those both a short and a long step are tried.
+    moves = abs(along) > 1e-9
+    tenth = 0.1 * abs(np.divide(x, along, out=np.zeros_like(x), where=moves)).max(axis=1)
     for from_zero in (1.0, 1e12):
-        length = np.divide(0.1, relative, out=np.full(len(x), from_zero), where=relative > 1e-100)
+        length = np.where(tenth > 0, tenth, from_zero)
         landed = newton(family, x + length[:, None] * along, theta[suspects])
         stayed = np.linalg.norm(landed - x, axis=1) > length / 3
         answer[suspects] &= stayed & family.linearise(landed, theta[suspects]).has_zero_root()

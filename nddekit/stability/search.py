@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .family import Family
-from .newton import at_rest, newton
+from .newton import AT_REST, at_rest, newton
 
 MAX_EQUILIBRIA = 1000
 SAME = 1e-9  # equilibria that agree to this fraction in every state are one
@@ -123,5 +123,6 @@ def _joined(family: Family, a: np.ndarray, b: np.ndarray, theta: np.ndarray) -> 
     flat = np.ones(len(b), dtype=bool)
     for fraction in (1 / np.e, 1 / np.sqrt(2)):  # irrational, to fall on no third equilibrium
         between = a + fraction * (b - a)
-        flat &= (abs(family.f(between, theta)) <= 4 * family.noise(between, theta)).all(axis=1)
+        rounding = 2 * AT_REST * family.noise(between, theta)
+        flat &= (abs(family.f(between, theta)) <= rounding).all(axis=1)
     return flat | (abs(a - b) <= SAME * abs(a)).all(axis=1)

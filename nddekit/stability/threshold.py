@@ -157,7 +157,9 @@ class _Scan:
             for j, value in enumerate(part):
                 yield float(value), float(growth[j]), Anchor(x[[j]], theta[[j]])
 
-            if np.isfinite(growth[-1]) and (anchor is not first or part[-1] >= first.theta[0, self.column]):
+            if np.isfinite(growth[-1]) and (
+                anchor is not first or part[-1] >= first.theta[0, self.column]
+            ):
                 anchor = Anchor(x[-1:], theta[-1:])
             if not early:
                 turned += (frequency * STEP * part * speed).sum()
