@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from .distributions import Deviation
-from .likelihood import Likelihood, Note, Prediction, Quadratic, Query
+from .likelihood import Likelihood, LossFunction, Note, Prediction, Quadratic, Query
 from .setup import Stretch
 from .shots import Settled, Shot
 from .spline import Spline
@@ -115,6 +115,10 @@ class MeasurementNoise(Likelihood):
     @cached_property
     def exact(self) -> SumOfSquares:
         return self.objective()
+
+    def accurate_near(self, z: np.ndarray) -> LossFunction:
+        """Solutions from a spline history are coarse already."""
+        return self.exact if self.hidden else super().accurate_near(z)
 
     @cached_property
     def _fitted(self) -> dict[bytes, np.ndarray]:

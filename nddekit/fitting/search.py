@@ -130,7 +130,7 @@ def converge(objective: LossFunction, box: Box, z: np.ndarray, steps: int = 25) 
 
 def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
     """From trials that have converged, go on to a tiny share of a standard error."""
-    return descend(objective, box, z, steps=30, tolerance=1e-8 / objective.count, close=True)
+    return descend(objective, box, z, steps=30, tolerance=1e-6 / objective.count, close=True)
 
 
 def thin(pool: Pool, box: Box, count: int, rng: Generator) -> Pool:
