@@ -79,15 +79,15 @@ def _job(
         ]
 
     path = Assembler(listing, f"j{job}", read)
-    return [
-        f"job{job}:",
-        *path.store("%out", enumerate(results)),
-        f"%wanted{job} = icmp ne i64 %linearise, 0",
-        f"br i1 %wanted{job}, label %slopes{job}, label %end",
-        f"slopes{job}:",
-        *path.store("%jacobian", slopes),
-        "ret void",
-    ]
+    lines = [f"job{job}:", *path.store("%out", enumerate(results))]
+    if slopes:
+        lines += [
+            f"%wanted{job} = icmp ne i64 %linearise, 0",
+            f"br i1 %wanted{job}, label %slopes{job}, label %end",
+            f"slopes{job}:",
+            *path.store("%jacobian", slopes),
+        ]
+    return [*lines, "ret void"]
 
 
 def _select(switch: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nddekit.checks import require_known
 
 from .codegen import Compiled, TorchFunction, compile_model
-from .delays import find_delays
+from .delays import Delays, find_delays
 from .lowering import STATE, Lowered, T
 from .model import EquationModel
 from .shapes import Shape, entries, with_entries
@@ -31,12 +31,8 @@ class Equation:
         By the function's arguments, in which an array is whole.
     entries : dict
         For each of `parameters`, its argument and its index there.
-    delay_parameters, durations : tuple of str
-        The parameters that set a delay, and those of them that are never negative; see `Delays`.
     rhs : tuple of SymPy expressions
         In the time `t`, the parameters' `symbols`, and `calls` such as x(t - tau).
-    lookbacks : list of SymPy expressions
-        How far back each delayed state or input is read.
     """
 
     def __init__(self, traced: Traced) -> None:
@@ -56,9 +52,6 @@ class Equation:
         self.entries = entries(self.defaults, self.shapes)
         self.symbols = {name: symbol(name) for name in self.parameters}
         self.lowered = Lowered(traced)
-        self.calls = sympy.Tuple(*self.rhs).atoms(AppliedUndef)
-        delays = find_delays(self.calls, self.t, self.symbols)
-        self.lookbacks, self.delay_parameters, self.durations = delays
         self.workspaces: dict[Any, list[Any]] = {}  # idle memory for the compiled engine
         self._has_arrays = any(self.shapes[name] for name in self.defaults)
 
@@ -111,6 +104,30 @@ class Equation:
 
     def _repr_latex_(self) -> str:
         return rf"$\displaystyle {self.latex()}$"
+
+    @functools.cached_property
+    def calls(self) -> set[AppliedUndef]:
+        """The terms such as x(t) and u(t - tau) in `rhs`."""
+        return sympy.Tuple(*self.rhs).atoms(AppliedUndef)
+
+    @functools.cached_property
+    def _delays(self) -> Delays:
+        return find_delays(self.rhs, self.t, self.symbols)
+
+    @property
+    def lookbacks(self) -> list[sympy.Expr]:
+        """How far back each delayed state or input is read."""
+        return self._delays.lookbacks
+
+    @property
+    def delay_parameters(self) -> tuple[str, ...]:
+        """The parameters that appear in a lookback."""
+        return self._delays.parameters
+
+    @property
+    def durations(self) -> tuple[str, ...]:
+        """The delay parameters that are lengths of time, and so not negative; see `Delays`."""
+        return self._delays.durations
 
     @functools.cached_property
     def compiled(self) -> Compiled:

@@ -5,6 +5,7 @@ then finds its crossings, keeps to one side within a step, and differentiates it
 it does for a delayed jump. Likewise floor(g) is a lookup at the time g in a built-in staircase.
 """
 
+import functools
 from typing import NamedTuple
 
 import sympy
@@ -50,7 +51,6 @@ class Lowered(Rewriter):
         self.traced = traced
         self.lookups: list[Lookup] = []
         self.places: dict[sympy.Symbol, tuple[int, int]] = {}  # each symbol's row and column
-        self.lags: dict[int, sympy.Expr] = {}  # by row: the delay, in the user's symbols
         self._rows: dict[tuple[str, sympy.Expr], int] = {}
         self._columns = {name: column for column, name in enumerate(traced.states)}
         variables = {traced.t: T}
@@ -67,6 +67,15 @@ class Lowered(Rewriter):
         )
         read = {lookup.source for lookup in self.lookups}
         self.sources = [*traced.inputs, *(source for source in BUILT_IN if source in read), STATE]
+
+    @functools.cached_property
+    def lags(self) -> dict[int, sympy.Expr]:
+        """For each row that holds a delayed state, its delay in the user's symbols."""
+        return {
+            row: _expanded(self.traced.t - lookup.origin.args[0])
+            for row, lookup in enumerate(self.lookups, start=1)
+            if lookup.source == STATE
+        }
 
     def place_of(self, call: sympy.Expr) -> tuple[int, int]:
         """The row and column of z that hold an applied function, such as x(t - tau)."""
@@ -121,8 +130,6 @@ class Lowered(Rewriter):
     def _state(self, call: AppliedUndef) -> sympy.Symbol:
         time = self.rewrite(call.args[0])
         row = 0 if time == T else self._row(STATE, time, call)
-        if row and row not in self.lags:
-            self.lags[row] = _expanded(self.traced.t - call.args[0])
         return self._place(row, self._columns[call.name])
 
 
