@@ -6,6 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+REAL_FORM = (
+    "Give a complex state as two real ones: with z = u + i v, z' = (a + i b) z(t - tau) is "
+    "u' = a u(t - tau) - b v(t - tau) and v' = b u(t - tau) + a v(t - tau)."
+)
+
 
 def as_array(value: Any, name: str = "The value") -> np.ndarray:
     """A float64 copy on the host. What is masked, None or pandas' NA becomes NaN."""
@@ -20,6 +25,8 @@ def as_array(value: Any, name: str = "The value") -> np.ndarray:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must hold numbers, with NaN where missing: {error}") from None
     if array.dtype.kind not in "fiub":
+        if array.dtype.kind == "c":
+            raise TypeError(f"{name} is complex, but must hold real numbers. {REAL_FORM}")
         fix = " Turn dates into, say, days since the first." * (array.dtype.kind in "mM")
         raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.{fix}")
     array = array.astype(np.float64, order="C")
@@ -32,7 +39,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     """A tensor as it is, or else a float64 one. Tensors inside a list keep their gradients."""
     if isinstance(value, Tensor):
         if value.is_complex():
-            raise TypeError(f"{name} is complex. Give its real and imaginary parts as two states.")
+            raise TypeError(f"{name} is complex, but must hold real numbers. {REAL_FORM}")
         return value if value.is_floating_point() else value.double()
     if not _holds_tensor(value):
         return torch.from_numpy(as_array(value, name))

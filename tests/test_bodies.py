@@ -74,6 +74,8 @@ def test_a_python_branch_is_refused(body):
         (lambda t, x: np.eye(2) @ x(t), "shapes="),
         (lambda t, x: np.ones(2) * x(t), "shapes="),
         (lambda t, x: scipy.special.j0(x(t)), "cannot hold the function j0"),
+        (lambda t, x, n=3: sum(x(t - k) for k in range(n)), "plain number"),
+        (lambda t, x: np.random.default_rng().normal() - x(t - 1), "noise="),
         (lambda t, x: 1j * x(t - 1), "z = u \\+ i v"),
         (lambda t, x: np.exp(1j * t), "z = u \\+ i v"),
         (lambda t, x: -x(t - 1).diff(t, 2), r"return v\(t\), -x"),
@@ -83,6 +85,13 @@ def test_a_python_branch_is_refused(body):
 def test_a_refusal_says_how_to_write_it(body, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         nk.equation(body)
+
+
+def test_complex_values_are_shown_the_real_form():
+    with pytest.raises(TypeError, match=r"z = u \+ i v"):
+        nk.systems.decay(a=1j)
+    with pytest.raises(TypeError, match=r"z = u \+ i v"):
+        end(nk.systems.decay(), history=[1 + 1j])
 
 
 def test_sympy_is_as_it_was_after_a_refusal():
@@ -105,6 +114,7 @@ def test_sympy_is_as_it_was_after_a_refusal():
         (lambda t, x, u: sympy.Piecewise((1, u(t) != 1), (0, True)), 3),
         (lambda t, x, u: np.where(u(t), 5, 1), 16),
         (lambda t, x, u: np.select([t < 1, t < 2], [1, 10], 100), 211),
+        (lambda t, x, u: np.interp(t, [1, 2, 3], [1, 3, 0]), 4.5),
         (lambda t, x, u: np.clip(t, 1, 2), 6.5),
         (lambda t, x, u: np.mean([t, 3 * t]), 16),
         (lambda t, x, u: np.exp(np.array([t, 0 * t + sympy.log(t**2 + 1)]))[1], 4 + 64 / 3),

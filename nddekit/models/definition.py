@@ -133,6 +133,12 @@ def equation(
         reading.__doc__ = function.__doc__
         read = functools.partial(trace, function, names, reading.shapes)
         source = Source(function, read, reading)
+        if source.watch.may_be_random and read().rhs != reading.rhs:
+            raise ValueError(
+                f"{reading.name} draws random numbers, but its body is run once and not at each "
+                "step. For noise in the dynamics, use nk.solve(..., noise={'x': 0.1}). For random "
+                "constants, draw them outside the function."
+            )
         return Following(source, sys._getframe(depth)) if source.tests else reading
 
     return decorate if function is None else decorate(function, depth=2)

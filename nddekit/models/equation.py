@@ -44,8 +44,9 @@ class Equation:
         self.defaults = traced.defaults
         self.shapes = traced.shapes
         self.rhs = traced.rhs
+        taken = {"_definition", "_shapes", *vars(nn.Module())}
         for name in self.defaults:
-            if hasattr(EquationModel, name) or name in ("_definition", *vars(nn.Module())):
+            if hasattr(EquationModel, name) or name in taken:
                 raise ValueError(
                     f"A model already has an attribute {name!r}. Rename the parameter."
                 )

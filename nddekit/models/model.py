@@ -1,5 +1,6 @@
 """An equation with values for its parameters, as a PyTorch module."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,7 @@ class EquationModel(nn.Module):
     def __init__(self, equation: "Equation", values: dict[str, ArrayLike | Tensor]) -> None:
         super().__init__()
         self._definition = equation
+        self._shapes = {name: equation.shapes[name] for name in values}
         for name, value in values.items():
             setattr(self, name, value)
 
@@ -30,27 +32,25 @@ class EquationModel(nn.Module):
         return self._definition.current()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_definition" or name not in self._definition.defaults:
-            super().__setattr__(name, value)
+        if name in vars(self).get("_shapes", ()):
+            attach(self, name, filled(name, value, self._shapes[name]))
         else:
-            attach(self, name, filled(name, value, self._definition.shapes[name]))
+            super().__setattr__(name, value)
 
     def values(self) -> dict[str, Tensor]:
         """Each parameter's tensor, in the order of the equation's arguments. An array is whole."""
         own: dict[str, Any] = self._parameters
-        names = self.equation.defaults
-        return {name: own[name] if name in own else getattr(self, name) for name in names}
+        return {name: own[name] if name in own else getattr(self, name) for name in self._shapes}
 
     def numbers(self) -> dict[str, float]:
         """The value of each of `equation.parameters`, for calls that take no batch."""
-        equation = self.equation
         numbers: list[float] = []
         for name, value in self.values().items():
-            if value.numel() != torch.Size(equation.shapes[name]).numel():
+            if value.numel() != math.prod(self._shapes[name]):
                 shape = tuple(value.shape)
                 raise ValueError(f"{name} is a batch of the shape {shape}. Give it one value.")
             numbers += value.flatten().tolist()
-        return dict(zip(equation.parameters, numbers, strict=True))
+        return dict(zip(self.equation.parameters, numbers, strict=True))
 
     def replace(self, /, **values: ArrayLike | Tensor) -> "EquationModel":
         """A new model with these values, and copies of the others."""

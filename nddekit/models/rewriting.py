@@ -11,6 +11,8 @@ import sympy
 from sympy.codegen.cfunctions import expm1, log1p
 from sympy.logic.boolalg import ITE, BooleanAtom
 
+from nddekit.arrays import REAL_FORM
+
 JUMP = "a jump"
 CORNER = "a corner"
 
@@ -134,14 +136,9 @@ class Rewriter:
 
     def _number(self, e: sympy.Expr) -> sympy.Expr:
         value = e if e.is_Rational or e.is_Float else e.evalf(20)
-        if value.has(sympy.I):
-            raise ValueError(
-                f"{self.name} holds {e}, which is not a real number. Give a complex state as two "
-                "real ones: with z = u + i v, z' = (a + i b) z(t - tau) is "
-                "`return a * u(t - tau) - b * v(t - tau), b * u(t - tau) + a * v(t - tau)`."
-            )
         if not (value.is_Rational or value.is_Float):
-            raise ValueError(f"{self.name} holds {e}, which is not a real number.")
+            fix = f" {REAL_FORM}" if value.has(sympy.I) else ""
+            raise ValueError(f"{self.name} holds {e}, which is not a real number.{fix}")
         return value
 
     def _cases(self, e: sympy.Piecewise) -> sympy.Expr:

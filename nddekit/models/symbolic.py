@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 import sympy
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .elementwise import RULES, Rule, where
@@ -228,6 +229,15 @@ def _reduction(name: str) -> Callable[..., Any]:
     return reduce
 
 
+def _interp(x: Any, xp: ArrayLike, fp: ArrayLike) -> Any:
+    """Straight lines through the points (xp, fp), as a sum of ramps."""
+    knots = np.asarray(xp, dtype=float)
+    heights = np.asarray(fp, dtype=object)
+    ramps = np.diff([0, *(np.diff(heights) / np.diff(knots)), 0])
+    corners = zip(ramps, knots, strict=True)
+    return heights[0] + sum(ramp * each(RULES["maximum"], x - knot, 0) for ramp, knot in corners)
+
+
 def _norm(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
     return each(RULES["sqrt"], np.sum(x**2, axis, keepdims=keepdims))
 
@@ -237,6 +247,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": _where,
     "select": _select,
     "clip": _clip,
+    "interp": _interp,
     "norm": _norm,
     "sinc": lambda x: each(lambda e: sympy.sinc(sympy.pi * e).rewrite(sympy.sin), x),
     **dict.fromkeys(["max", "amax"], _reduction("maximum")),
@@ -246,7 +257,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 # Any other function of one expression is refused. The expression may stand for a batch, over which
 # the user would expect np.mean or np.roll to act.
-_OF_ONE_EXPRESSION = {"where", "clip", "sinc", "append", "zeros_like", "ones_like", "full_like"}
+_OF_ONE_EXPRESSION = {
+    "where",
+    "clip",
+    "interp",
+    "sinc",
+    "append",
+    "zeros_like",
+    "ones_like",
+    "full_like",
+}
 
 
 def apply_function(

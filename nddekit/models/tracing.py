@@ -3,7 +3,7 @@
 import copyreg
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -37,15 +37,14 @@ _FUNCTION = (
 )
 # The advice for an error whose text holds these words. The first that fits is given.
 _HINTS = {
-    "truth value": _BRANCH,
-    "Signal": _UNCALLED,
+    **dict.fromkeys(["truth value", "np.piecewise"], _BRANCH),
     **dict.fromkeys(["to int", "int()", "round", "indices"], _WHOLE),
+    "as an integer": "A count or an index must be a plain number, and not an argument.",
     "requires a gradient": "To learn a value, make it a parameter: an argument with a default.",
-    "SympifyError": "SymPy's functions take one number. On an array use NumPy's, such as np.exp.",
-    "subscriptable": _SHAPES,
-    "iterable": _SHAPES,
-    "len()": _SHAPES,
-    "for @": _SHAPES,
+    "'an array'": "SymPy's functions take one number. On an array use NumPy's, such as np.exp.",
+    "no supported conversion": "Make a sparse matrix dense with toarray(). Its zeros cost nothing.",
+    "Signal": _UNCALLED,
+    **dict.fromkeys(["NotAnArray", "subscriptable", "iterable", "len()", "for @"], _SHAPES),
     **{f"attribute '{name}'": _SHAPES for name in ("sum", "mean", "shape", "T", "dot", "max")},
     "": _FUNCTION,
 }
@@ -125,7 +124,6 @@ def call_symbolically(name: str, function: Callable[..., Any], /, *args: Any, **
         if type(error) is ValueError and "setting an array element" not in text:
             raise
         hint = next(hint for words, hint in _HINTS.items() if words in text)
-        hint = _SHAPES if isinstance(error, NotAnArray) else hint
         raise TypeError(f"{name} cannot be read as an equation ({error}). {hint}") from error
 
 
@@ -179,17 +177,18 @@ def _check_size(name: str, kind: str, size: int, limit: int) -> None:
         raise ValueError(f"{name} has over {limit:,} {kind}: {size:,}. Write it as an nk.DDE.")
 
 
+# What is not taken apart, although it can be iterated: it is one value, or it has no order.
+_UNDIVIDED = (SymbolicArray, np.ndarray, Signal, str, set, dict)
+
+
 def _one_for_each_state(name: str, result: object, states: Mapping[str, Shape]) -> list[object]:
     """The rates in the order of the flat states.
 
     The body may return a value for each of its state arguments, or else all of them in one vector.
     """
-    if sympy.utilities.iterables.iterable(result) and not isinstance(
-        result, SymbolicArray | np.ndarray
-    ):
-        parts = list(result)  # type: ignore[call-overload]
-    else:
-        parts = [result]
+    parts = [result]
+    if isinstance(result, Iterable | sympy.MatrixBase) and not isinstance(result, _UNDIVIDED):
+        parts = list(result)
     if any(isinstance(part, Signal) for part in parts):
         raise TypeError(f"{name} must return expressions. {_UNCALLED}")
     arrays = [elements_of(part) for part in parts]

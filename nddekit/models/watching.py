@@ -22,6 +22,8 @@ from torch import Tensor, nn
 _LIBRARIES = {"nddekit", "numpy", "pandas", "scipy", "sympy", "torch", *sys.stdlib_module_names}
 # Code that holds one of these names may reach any attribute.
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
+# Code that holds one of these may draw random numbers.
+_RANDOM = {"random", "rand", "randn", "normal", "standard_normal", "uniform", "gauss", "rvs"}
 
 
 class Watch:
@@ -42,6 +44,11 @@ class Watch:
             while self._pending:
                 self._visit(*self._pending.popleft())
         self._visited.clear()
+
+    @property
+    def may_be_random(self) -> bool:
+        """Whether the code names a way to draw random numbers."""
+        return not self._attributes.isdisjoint(_RANDOM)
 
     def changed(self) -> list[str]:
         """The names of what has changed."""
@@ -111,8 +118,10 @@ class Watch:
             plain = numbers.dtype != object
             return numbers.shape, numbers.tobytes() if plain else repr(numbers.tolist())
 
-        before = contents()
-        self.unchanged.append((name, lambda: contents() == before))
+        numeric = type(array) is np.ndarray and array.dtype != object
+        read = array.tobytes if numeric else contents
+        before = read()
+        self.unchanged.append((name, lambda: read() == before))
 
     def _container(self, name: str, container: Any) -> None:
         items = container.values() if isinstance(container, dict) else container
