@@ -48,6 +48,11 @@ def as_tensor(value: Any, name: str) -> Tensor:
     return torch.stack([part.to(device) for part in torch.broadcast_tensors(*parts)])
 
 
+def as_numbers(value: Any, name: str) -> np.ndarray | Tensor:
+    """`as_tensor` for what holds a tensor, and else `as_array`, which is quicker."""
+    return as_tensor(value, name) if _holds_tensor(value) else as_array(value, name)
+
+
 def _holds_tensor(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_holds_tensor, value))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nddekit.engine import work
+from nddekit.engine import outcome
 
 
 class SolveError(RuntimeError):
@@ -11,10 +11,6 @@ class SolveError(RuntimeError):
     def __init__(self, message: str, time: float = float("nan")) -> None:
         super().__init__(message)
         self.time = time
-
-
-class HistoryTooShort(ValueError):
-    """A delay that varies reached back past the part of a history that was sampled."""
 
 
 UNRESOLVED = (
@@ -26,55 +22,54 @@ _STIFF = (
     "its time scale or samples. Check the parameters, shorten the span, or raise max_steps."
 )
 _CAUSES = {
-    work.FULL: "its steps would need more than 8 GB of memory. Solve in shorter stretches.",
-    work.STEP_LIMIT: f"it reached the limit of {{limit:,}} steps. {_STIFF}",
-    work.CRAWLING: f"at this pace it would pass the limit of {{limit:,}} steps. {_STIFF}",
-    work.STALLED: "the step size fell to nothing. The equation is singular or very stiff there.",
-    work.NOT_FINITE: (
+    outcome.FULL: "its steps would need more than 8 GB of memory. Solve in shorter stretches.",
+    outcome.STEP_LIMIT: f"it reached the limit of {{limit:,}} steps. {_STIFF}",
+    outcome.CRAWLING: f"at this pace it would pass the limit of {{limit:,}} steps. {_STIFF}",
+    outcome.STALLED: "the step size fell to nothing. The equation is singular or very stiff there.",
+    outcome.NOT_FINITE: (
         "the right-hand side is not finite there. Look for a NaN parameter, a division by zero, "
         "or a logarithm, root or power of a negative number."
     ),
-    work.IMPLICIT: "the step is longer than a delay and too long to converge. Use a smaller dt.",
-    work.SLIDING: (
+    outcome.BLOWS_UP: (
+        "the solution blows up. Check the signs and sizes of the parameters. With fixed steps, "
+        "dt may also be too large for a stiff equation."
+    ),
+    outcome.UNSETTLED: (
+        "the step is longer than a delay and too long to converge. Use a smaller dt."
+    ),
+    outcome.SLIDING: (
         "{name} goes back and forth across a jump without end, so there is no ordinary solution. "
         "Smooth the jump, as with tanh."
     ),
-    work.FUTURE: "{name} looks into the future. A delayed time must not be later than t.",
+    outcome.FUTURE: "{name} looks into the future. A delayed time must not be later than t.",
 }
-_BLOW_UP = (
-    "the solution blows up. Check the signs and sizes of the parameters. With fixed steps, "
-    "dt may also be too large for a stiff equation."
-)
-
-
-def grew(peak: float, initial: float, elapsed: float) -> bool:
-    """Whether a solve that broke down had first grown enough to call that a blow-up."""
-    return elapsed > 0 and peak > 1e3 * initial
 
 
 def failure(
     status: int,
     time: float,
-    blew_up: bool,
     name: str,
     lag: float,
     limit: int,
-    member: Sequence[int],
+    gap: str,
+    member: Sequence[int] = (),
 ) -> Exception:
-    """The exception for a status of the engine. `name` is the lookup to blame, if there is one."""
+    """The exception for a status of the engine.
+
+    `name` is the lookup to blame, if there is one, and `gap` says where the history is undefined.
+    """
     where = f" in batch member {list(member)}" if member else ""
-    if status == work.BAD_DELAY:
+    if status == outcome.BAD_DELAY:
         return ValueError(
             f"The delay in {name} is {lag:g}{where}. A delay (tau) must be finite and not "
             "negative, as an equation cannot look into the future. While learning one, clamp it."
         )
-    if status == work.OUTSIDE:
+    if status == outcome.OUTSIDE:
         return ValueError(
             f"{name} is needed beyond the end of its Series{where}. Give samples that cover the "
             "whole span, or solve to an earlier time."
         )
-    if blew_up and status in (work.STALLED, work.NOT_FINITE):
-        cause = _BLOW_UP
-    else:
-        cause = _CAUSES[status].format(name=name, limit=limit)
-    return SolveError(f"The solve stopped near t = {time:.6g}{where}: {cause}", time)
+    stopped = f"The solve stopped near t = {time:.6g}{where}"
+    if gap and status in (outcome.NOT_FINITE, outcome.STALLED):
+        return ValueError(f"{gap} {stopped}. Define the history wherever the equation reads it.")
+    return SolveError(f"{stopped}: {_CAUSES[status].format(name=name, limit=limit)}", time)

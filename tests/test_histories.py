@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 import pytest
+import sympy
 import torch
 from pytest import approx
 from reference import leaf, linear
+from scipy.integrate import quad
 from scipy.interpolate import CubicSpline
 
 import nddekit as nk
@@ -95,7 +97,8 @@ def test_continuing_a_batch():
 @pytest.mark.parametrize(
     ("history", "message"),
     [
-        (lambda s: torch.ones(3), "map n times"),
+        (lambda s: "one", "real numbers"),
+        (lambda s: (s + 0.5).sqrt(), "NaN or infinite between t = -1 and -0.5"),
         (lambda s: torch.rand(len(s)), "too rough"),
         (lambda s: (-0.5 - s).sqrt(), "NaN"),
         (math.nan, "NaN"),
@@ -105,3 +108,48 @@ def test_continuing_a_batch():
 def test_bad_histories(basic, history, message):
     with pytest.raises((ValueError, TypeError), match=message):
         nk.solve(basic(), history, [0, 1])
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        lambda s: math.cos(s),
+        lambda s: np.cos(s),
+        lambda s: [math.cos(s)],
+        lambda s: np.array([np.cos(s)]),
+        lambda s: torch.stack([torch.cos(s)]),
+        lambda s: math.cos(s) if s < 1 else 0,
+    ],
+)
+def test_a_history_may_be_any_function_of_one_time(basic, history):
+    assert nk.solve(basic(), history, [0, 1]).x[-1].item() == approx(1 - math.sin(1))
+
+
+def test_a_constant_function_as_history(basic):
+    assert nk.solve(basic(), lambda t: 1, [0, 1.5]).x[-1].item() == approx(-0.375)
+
+
+@pytest.mark.parametrize("log", [torch.log, np.log, math.log])
+def test_a_history_is_needed_only_where_a_varying_delay_reads_it(log):
+    model = nk.equation(lambda t, x: 1 - x(sympy.exp(1 - 1 / t)))()
+    assert nk.solve(model, log, [0.1, 10]).x[-1].item() == approx(math.log(10), rel=1e-5)
+
+
+def test_a_delay_that_reaches_further_and_further_back():
+    model = nk.equation(lambda t, x: x(-t))()  # the history ends just beyond the last time read
+    x = nk.solve(model, lambda s: (s + 3.01).sqrt(), [0, 3]).x[-1].item()
+    assert x == approx(3.01**0.5 + (3.01**1.5 - 0.01**1.5) / 1.5, rel=1e-6)
+
+
+def test_a_history_may_be_undefined_between_the_stretches_that_are_read(basic):
+    c = leaf(1.0)
+    x = nk.solve(basic(tau=10.0), lambda s: c * (s + 5).square().sub(1).sqrt(), [0, 1]).x[-1].sum()
+    exact = math.sqrt(24) - quad(lambda s: math.sqrt(s * s - 1), 4, 5)[0]
+    assert [x.item(), torch.autograd.grad(x, c)[0].item()] == approx([exact, exact])
+
+
+def test_each_state_has_its_own_domain():
+    model = nk.equation(lambda t, x, y, tau=5.0: (x(t - 1), y(t - tau)))()
+    x = nk.solve(model, lambda s: torch.stack([(s + 1).sqrt(), s], -1), [0, 1]).x[-1]
+    x.sum().backward()
+    assert [*x.tolist(), model.tau.grad.item()] == approx([5 / 3, -4.5, -1])

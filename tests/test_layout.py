@@ -10,6 +10,7 @@ LAYERS = [
     "arrays progress reports textbook",
     "checks",
     "engine style",
+    "backends",
     "errors models",
     "solver systems",
     "exercises fitting layers reader stability training",

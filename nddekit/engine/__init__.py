@@ -1,5 +1,26 @@
-"""The delay solver and its adjoint, written once and run two ways.
+"""The mathematics of the fast solver. Read `nddekit.textbook` first: this is the same method.
 
-Read `work` for the vocabulary, then `forward` and `adjoint`. They are plain Python over a few
-array primitives. `compiled` gives those primitives Numba bodies, and `tensors` PyTorch ones.
+Start with these four:
+
+    forward     the loop over steps
+    step        one Runge-Kutta step, and its transpose
+    lookups     reading the past, and the transpose of doing so
+    sweep       the adjoint λ, carried from the end to the start
+
+The rest can be read in any order, or skipped:
+
+    methods     the tableaus
+    mesh        the past, stored as polynomials
+    control     how long the next step is
+    tolerance   how large an error each state may have
+    resolution  what keeps a pulse from hiding between two stages
+    breakpoints where the solution is not smooth, so that steps stop there
+    jumps       what a jump in f adds to the gradient
+    accuracy    the gradient's own error, and the finer mesh that mends it
+    outcome     why a solve stopped
+    problem, settings, work, primitives     what goes in, and what the code is written in
+
+All of it is plain Python, which `nddekit.backends` runs in two ways: compiled by Numba, or over
+tensors. It allocates nothing. Each file declares the record that it works on, with the shapes of
+its arrays, and `work.Work` gathers those records.
 """

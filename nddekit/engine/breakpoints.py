@@ -1,185 +1,347 @@
-"""Finding the times at which a lookup crosses a breakpoint, and so makes a new, smoother one."""
+"""Finding the times at which a lookup crosses a breakpoint, and so makes a new, smoother one.
+
+With a constant lag that time is known beforehand. With one that varies, it is found on a trial
+step. A switch such as Heaviside(g) is a lookup at the time g in a unit step, so it is found too.
+"""
+
+from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
-from .past import append_break, look_up, powers, settle
-from .tableaus import TERMS
-from .work import (
-    BAD_DELAY,
-    FUTURE,
-    LAG_SLOT,
-    OK,
-    OUTSIDE,
-    SCRATCH_SLOT,
-    Work,
-    shared,
-)
+from .jumps import kick_across
+from .lookups import edges, hold, level_ahead, move, probe, settle
+from .mesh import append_break
+from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, SLIDING, fail
+from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, sized
+from .resolution import stage_range
+from .step import first_slot
+
+if TYPE_CHECKING:
+    from .work import Work
 
 DESCENDANTS = 250  # of one breakpoint; with many delays, error control finds the smoother ones
+ENDLESS = 2**62  # the depth at which breakpoints are followed for ever
+FUTURE_SLACK = 1e-6  # of a step: a delay that vanishes may be this far below zero
+
+QUARTERS = 4  # a varying α is probed at the quarters of a step, which defines a quartic
+SCAN = 32  # intervals of that quartic in which to look for its turning points
+LOCATION_RTOL = 1e-5  # times rtol: how closely a crossing is located, as a fraction of the step
+LOCATION_LIMIT = 1e-15
+AT_ONCE = 1e-9  # of a step: a crossing this near the start is made without taking a step
+SPEED_SHIFT = 1e-4  # of a step, for the central difference that gives dα/dt
+IDLE_CROSSINGS = 10  # beyond two for each lookup, with no step between: then it is sliding
 
 
-@shared
-def fail(w: Work, status: int, j: int) -> None:
-    """Stop the solve, on account of lookup j."""
-    if w.status == OK:
-        w.status, w.culprit = status, j
+class Crossing:
+    """The crossing that the next step begins with, and the search for it."""
+
+    lookup: int  # or NO_LOOKUP
+    direction: int  # 1 or -1
+    speed: float  # dα/dt there, or 0 if that is unknown
+    idle: int  # crossings since the last step
+    depth: int  # breakpoints of this level or more are not recorded
+
+    lowest: Floats = sized("lookups")  # the range of α_j that keeps to its segment in this step
+    highest: Floats = sized("lookups")
+    course: Floats = sized(QUARTERS + 1, "lookups")  # α_j at the quarters of the trial step
+    stray: int  # a lookup that left its segment at a stage of the last try, or NO_LOOKUP
+    heading: int  # and on which side
 
 
-@shared
-def prepare_lookups(w: Work) -> None:
+def begin_lookups(w: Work) -> None:
     """Compute and check the lags, and put every lookup in its first segment."""
-    w.shortest, w.any_varying, delays = math.inf, 0, 0
-    for j in range(w.lookups):
-        state = w.source[j] == w.sources - 1
-        delays += state
-        w.at[SCRATCH_SLOT * w.lookups + j] = math.nan
-        if w.varying[j]:
-            w.any_varying = 1
-            continue
-        lag = w.lag[j] = -w.when(LAG_SLOT, j, 0.0)
-        if not math.isfinite(lag) or (w.causal[j] and lag < 0):
-            fail(w, BAD_DELAY, j)
-        elif w.end - lag > w.latest[w.source[j]] + w.resolution:
-            fail(w, OUTSIDE, j)
-        settle(w, j, w.start - lag - w.resolution)
-        if state:
-            w.shortest = min(w.shortest, lag)
-    if w.any_varying and w.status == OK:
-        w.settling = 1
-        hold(w, w.first)
-        probe(w, w.first, 0.0)
-        w.settling = 0
-        for j in range(w.lookups):
-            w.origin[j], w.reach[j] = w.at[SCRATCH_SLOT * w.lookups + j], 0.0
-        check_causes(w, w.start, w.resolution)
-
-    w.depth, descendants = 2, 1 + delays
-    while w.depth < w.order and descendants * (delays + w.depth) <= DESCENDANTS * w.depth:
-        descendants = descendants * (delays + w.depth) // w.depth
-        w.depth += 1
-    # On a mesh with period τ every lookup falls where a stage once did. That is not worth having
-    # if the corners of a finely sampled Series would then set the step for ever.
-    corners = w.given_breaks - 2
-    if delays == 1 and 0 < w.dt <= w.shortest < math.inf and corners * w.dt <= w.shortest:
-        w.depth = 2**62
+    lookups = w.lookups
+    lookups.shortest = math.inf
+    lookups.any_varying = 0
+    w.crossing.lookup = NO_LOOKUP
+    w.crossing.stray = NO_LOOKUP
+    w.crossing.idle = 0
+    delays = 0
+    for j in range(lookups.count):
+        delays += reads_state(w, j)
+        lookups.at[SCRATCH_SLOT, j] = math.nan
+        if lookups.varying[j]:
+            lookups.any_varying = 1
+        else:
+            begin_constant_lag(w, j)
+    if lookups.any_varying and w.outcome.status == OK:
+        begin_varying(w)
+    w.crossing.depth = choose_depth(w, delays)
 
 
-@shared
-def hold(w: Work, n: int) -> None:
-    """Make piece n constant, so that a lookup with no lag can read it before step n is taken."""
-    w.width[n] = 1.0
-    w.clear(w.coef[n])
-    w.put(w.coef[n], 0, 1.0, w.k, 0)
+def reads_state(w: Work, j: int) -> bool:
+    """Whether lookup j reads the solution, and not an input."""
+    return w.lookups.source[j] == w.breaks.sources - 1
 
 
-@shared
-def probe(w: Work, n: int, theta: float) -> int:
-    """Fill z at a fraction θ of piece n. Return a lookup that is outside its segment, or -1."""
-    w.strayed, outside = -1, w.outside  # only the stages count as reading beyond a source
-    w.mix(w.z, 0, powers(theta), w.coef[n], TERMS)
-    look_up(w, n, n, SCRATCH_SLOT, w.left[n] + theta * w.width[n], 0.5 - theta)
-    w.outside = outside
-    return w.strayed
+def begin_constant_lag(w: Work, j: int) -> None:
+    lookups = w.lookups
+    mesh = w.mesh
+    lag = -w.field.when(LAG_SLOT, j, 0.0, w.step.z)
+    lookups.lag[j] = lag
+    if not math.isfinite(lag) or (lookups.causal[j] and lag < 0):
+        fail(w, BAD_DELAY, j)
+    elif mesh.end - lag > w.breaks.latest[lookups.source[j]] + mesh.resolution:
+        fail(w, OUTSIDE, j)
+    settle(w, j, mesh.start - lag - mesh.resolution)
+    if reads_state(w, j):
+        lookups.shortest = min(lookups.shortest, lag)
 
 
-@shared
-def check_causes(w: Work, t: float, slack: float) -> None:
-    """Fail if the last probe, at the time t, looked into the future."""
-    for j in range(w.lookups):
-        if w.varying[j] and w.causal[j] and w.at[SCRATCH_SLOT * w.lookups + j] > t + slack:
-            fail(w, FUTURE, j)
+def begin_varying(w: Work) -> None:
+    lookups = w.lookups
+    lookups.settling = 1
+    hold(w, w.mesh.first)
+    probe(w, w.mesh.first, 0.0)
+    lookups.settling = 0
+    for j in range(lookups.count):
+        s = lookups.at[SCRATCH_SLOT, j]
+        w.gauges.origin[j] = s
+        w.gauges.travel[j] = 0.0
+        if lookups.varying[j]:
+            check_time(w, j, s, w.mesh.start, w.mesh.resolution)
 
 
-@shared
-def cross(w: Work, n: int, j: int, direction: int, speed: float) -> None:
-    """Move lookup j to the next segment, at the start of step n, where dα_j/dt = speed.
-
-    If the value jumps there, so does f, at a time that moves with α_j. That shifts x by
-    δα_j Δf / speed, which is kept as a kick.
-    """
-    level = w.break_level[w.segment[j] + (direction > 0)]
-    kicked = level == 0 and speed != 0
-    if kicked:
-        hold(w, n)
-        probe(w, n, 0.0)
-        w.field(SCRATCH_SLOT, w.left[n], -1.0 / speed, w.kick, w.kicks)
-    w.segment[j] += direction
-    w.rough[n] = 1
-    if kicked:
-        w.settling = 1  # an α that depends on this lookup's value jumps with it
-        probe(w, n, 0.0)
-        w.settling = 0
-        w.field(SCRATCH_SLOT, w.left[n], 1.0 / speed, w.spare, 0)
-        w.add(w.kick, w.kicks, 1.0, w.spare, 0)
-        if w.carrying:
-            w.drift(SCRATCH_SLOT if w.varying[j] else LAG_SLOT, j, w.k, 0, w.kick, w.kicks)
-        w.kick_piece[w.kicks], w.kick_lookup[w.kicks] = n, j
-        w.kicks += 1
-    if w.break_piece[w.breaks - 1] == n:
-        w.break_level[w.breaks - 1] = min(w.break_level[w.breaks - 1], level + 1)
-    elif level + 1 < w.depth:
-        append_break(w, w.left[n], n, level + 1)
+def choose_depth(w: Work, delays: int) -> int:
+    """Follow breakpoints up to the method's order, or less far if sums of delays make too many."""
+    dt = w.options.dt
+    shortest = w.lookups.shortest
+    # On a mesh with period τ every lookup falls where a stage once did, which keeps the order of
+    # the delay's gradient. But the corners of a finely sampled Series would set the step for ever.
+    corners = w.breaks.given - 2
+    if delays == 1 and 0 < dt <= shortest < math.inf and corners * dt <= shortest:
+        return ENDLESS
+    depth = 2
+    descendants = 1 + delays
+    while depth < w.method.order and descendants * (delays + depth) <= DESCENDANTS * depth:
+        descendants = descendants * (delays + depth) // depth
+        depth += 1
+    return depth
 
 
-@shared
-def cross_due(w: Work, n: int) -> float:
-    """Make the crossings of constant lags that fall on the start of step n. Return the next."""
+def check_time(w: Work, j: int, s: float, t: float, slack: float) -> None:
+    """Fail if a varying lookup, at the time t, reads the future or before its source begins."""
+    if w.outcome.status == OK:
+        w.lookups.lag[j] = t - s  # for the message
+    if w.lookups.causal[j] and s > t + slack:
+        fail(w, FUTURE, j)
+    if s < w.breaks.earliest[w.lookups.source[j]]:
+        fail(w, OUTSIDE, j)
+
+
+def check_lookups(w: Work, n: int) -> None:
+    """Take in where the varying lookups are at the end of step n, which has been accepted."""
+    mesh = w.mesh
+    probe(w, n, 1.0)
+    slack = mesh.resolution + FUTURE_SLACK * mesh.width[n]
+    for j in range(w.lookups.count):
+        if w.lookups.varying[j]:
+            s = w.lookups.at[SCRATCH_SLOT, j]
+            w.gauges.travel[j] = max(w.gauges.travel[j], abs(s - w.gauges.origin[j]))
+            check_time(w, j, s, mesh.left[n] + mesh.width[n], slack)
+    if w.lookups.outside != NO_LOOKUP:
+        fail(w, OUTSIDE, w.lookups.outside)
+
+
+def cross_breakpoints(w: Work, n: int) -> float:
+    """Make the crossings that fall on the start of step n. Return the next known one's time."""
+    crossing = w.crossing
+    lookups = w.lookups
+    if crossing.lookup != NO_LOOKUP:
+        cross(w, n, crossing.lookup, crossing.direction, crossing.speed)
+        crossing.lookup = NO_LOOKUP
     while True:
-        soonest, which = math.inf, -1
-        for j in range(w.lookups):
-            if not w.varying[j] and w.break_time[w.segment[j] + 1] + w.lag[j] < soonest:
-                soonest, which = w.break_time[w.segment[j] + 1] + w.lag[j], j
-        if soonest > w.left[n] + w.resolution or w.kicks >= w.room:
-            return soonest
+        soonest = math.inf
+        which = NO_LOOKUP
+        for j in range(lookups.count):
+            if not lookups.varying[j]:
+                due = w.breaks.time[lookups.segment[j] + 1] + lookups.lag[j]
+                if due < soonest:
+                    soonest = due
+                    which = j
+        if soonest > w.mesh.time + w.mesh.resolution or w.kicks.count >= w.mesh.room:
+            break
         cross(w, n, which, 1, 1.0)
+    if lookups.any_varying:
+        fence(w, n)
+    return soonest
 
 
-@shared
+def cross(w: Work, n: int, j: int, direction: int, speed: float) -> None:
+    """Move lookup j to its next segment at the start of step n, where dα_j/dt = speed."""
+    breaks = w.breaks
+    level = level_ahead(w, j, direction)
+    if level == 0 and speed != 0:
+        kick_across(w, n, j, direction, speed)
+    else:
+        move(w, j, direction)
+    w.mesh.rough[n] = 1
+    # A jump in one derivative of f is a jump in the next derivative of x.
+    if breaks.piece[breaks.count - 1] == n:
+        breaks.level[breaks.count - 1] = min(breaks.level[breaks.count - 1], level + 1)
+    elif level + 1 < w.crossing.depth:
+        append_break(w, w.mesh.left[n], n, level + 1)
+
+
 def fence(w: Work, n: int) -> None:
     """Bound each α_j by its segment, widened to where the last crossing left it."""
     hold(w, n)
     probe(w, n, 0.0)
-    for j in range(w.lookups):
-        s = w.at[SCRATCH_SLOT * w.lookups + j]
-        w.lowest[j] = min(w.break_time[w.segment[j]], s)
-        w.highest[j] = max(w.break_time[w.segment[j] + 1], s)
+    for j in range(w.lookups.count):
+        s = w.lookups.at[SCRATCH_SLOT, j]
+        low, high = edges(w, j)
+        w.crossing.lowest[j] = min(low, s)
+        w.crossing.highest[j] = max(high, s)
 
 
-@shared
-def first_crossing(w: Work, n: int) -> float:
-    """The fraction of trial step n at which a varying lookup first leaves its segment, or 1."""
-    low, high = 0.0, 0.125
-    while probe(w, n, high) < 0:
-        if high == 1.0:
-            return 1.0
-        low, high = high, high + 0.125
-    while high - low > max(1e-5 * w.rtol, 1e-15):
+def strays(w: Work, slot: int) -> bool:
+    """Whether a varying lookup was outside its segment in the slot. If so, note which and how."""
+    crossing = w.crossing
+    for j in range(w.lookups.count):
+        s = w.lookups.at[slot, j]
+        if w.lookups.varying[j] and (s < crossing.lowest[j] or s > crossing.highest[j]):
+            crossing.stray = j
+            crossing.heading = 1 if s > crossing.highest[j] else -1
+            return True
+    return False
+
+
+def strays_at(w: Work, n: int, theta: float) -> bool:
+    """The same at a fraction θ of piece n."""
+    probe(w, n, theta)
+    return strays(w, SCRATCH_SLOT)
+
+
+def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
+    """When a varying lookup first leaves its segment in the trial step n; `end` if none does.
+
+    The crossing is then made at the start of the step that follows that time.
+    """
+    crossing = w.crossing
+    mesh = w.mesh
+    crossing.stray = NO_LOOKUP
+    if not accurate:  # its polynomial cannot be trusted, but `cross_blindly` may want to know
+        for i in range(w.method.stages):
+            if strays(w, first_slot(w, n) + i):
+                break
+        return end
+    low, high = bracket_crossing(w, n)
+    if low == high:
+        return end
+    while high - low > max(LOCATION_RTOL * w.options.rtol, LOCATION_LIMIT):
         middle = (low + high) / 2
-        if probe(w, n, middle) < 0:
-            low = middle
-        else:
+        if strays_at(w, n, middle):
             high = middle
-    w.event = probe(w, n, high)
-    w.direction, record = w.heading, SCRATCH_SLOT * w.lookups + w.event
-    probe(w, n, high + 1e-4)
-    after = w.at[record]
-    probe(w, n, high - 1e-4)
-    w.speed = (after - w.at[record]) / (2e-4 * w.width[n])
-    return high
+        else:
+            low = middle
+    strays_at(w, n, high)
+    crossing.lookup = crossing.stray
+    crossing.direction = crossing.heading
+    crossing.speed = speed_at(w, n, crossing.lookup, high)
+
+    part = high * mesh.width[n]
+    if part > max(mesh.resolution, AT_ONCE * mesh.width[n]):
+        return mesh.time + part if part < mesh.width[n] - mesh.resolution else end
+    crossing.idle += 1
+    if crossing.idle > IDLE_CROSSINGS + 2 * w.lookups.count:
+        fail(w, SLIDING, crossing.lookup)
+    return mesh.time
 
 
-@shared
-def lookup_error(w: Work, slot: int) -> float:
-    """How poorly the stages resolve the varying α_j. Past 1, a crossing could slip between them."""
-    worst = 0.0
-    for j in range(w.lookups):
-        if w.varying[j]:
-            error, reach = 0.0, w.reach[j]
-            for i in range(w.stages):
-                s = w.at[(slot + i) * w.lookups + j] - w.origin[j]
-                error += float(w.a[w.stages + 1][1 + i]) * s
-                reach = max(reach, abs(s))
-            worst = max(worst, abs(error) / (2e-5 * reach + 1e-13 * abs(w.origin[j]) + 1e-300))
-            if w.reach[j] == 0:  # an α that starts from rest has no scale yet
-                worst = min(worst, w.width[w.count] / (1e-4 * (w.end - w.start)))
-    return worst
+def bracket_crossing(w: Work, n: int) -> tuple[float, float]:
+    """Fractions of step n between which the first crossing lies. They are equal if there is none.
+
+    A lookup may leave its segment and come back between two probes, so its turning points are
+    probed too.
+    """
+    if not (strays_at(w, n, 1.0) or any_near_edge(w, n)):
+        return 1.0, 1.0
+    first_out = math.inf
+    for quarter in range(QUARTERS, -1, -1):
+        if strays_at(w, n, quarter / QUARTERS) and quarter > 0:
+            first_out = quarter / QUARTERS
+        for j in range(w.lookups.count):
+            w.crossing.course[quarter, j] = w.lookups.at[SCRATCH_SLOT, j]
+    for j in range(w.lookups.count):
+        if w.lookups.varying[j]:
+            first_out = first_turn_outside(w, n, j, first_out)
+    if first_out == math.inf:
+        return 1.0, 1.0
+    return (math.ceil(first_out * QUARTERS) - 1) / QUARTERS, first_out
+
+
+def any_near_edge(w: Work, n: int) -> bool:
+    """Whether some varying α_j is nearer to an end of its segment than it moves in step n."""
+    for j in range(w.lookups.count):
+        if w.lookups.varying[j]:
+            low, high = stage_range(w, first_slot(w, n), j)
+            moved = high - low
+            if low - moved < w.crossing.lowest[j] or high + moved > w.crossing.highest[j]:
+                return True
+    return False
+
+
+def first_turn_outside(w: Work, n: int, j: int, before: float) -> float:
+    """The first turning point of α_j in step n that is outside a segment, or else `before`."""
+    for interval in range(SCAN):
+        low = interval / SCAN
+        high = (interval + 1) / SCAN
+        if low >= before:
+            break
+        rising = course_slope(w, j, low) > 0
+        if rising != (course_slope(w, j, high) > 0):
+            while high - low > AT_ONCE:
+                middle = (low + high) / 2
+                if rising == (course_slope(w, j, middle) > 0):
+                    low = middle
+                else:
+                    high = middle
+            if high < before and strays_at(w, n, high):
+                return high
+    return before
+
+
+def course_slope(w: Work, j: int, theta: float) -> float:
+    """A positive multiple of dα_j/dθ, from the quartic through α_j at the quarters of the step."""
+    course = w.crossing.course
+    u = QUARTERS * theta - 2  # the quarters are at u = -2, ..., 2
+    near_odd = course[3, j] - course[1, j]
+    far_odd = course[4, j] - course[0, j]
+    near_even = (course[3, j] - course[2, j]) + (course[1, j] - course[2, j])
+    far_even = (course[4, j] - course[2, j]) + (course[0, j] - course[2, j])
+    return (
+        (8 * near_odd - far_odd)
+        + (16 * near_even - far_even) * u
+        + 3 * (far_odd - 2 * near_odd) * u**2
+        + 2 * (far_even - 4 * near_even) * u**3
+    )
+
+
+def speed_at(w: Work, n: int, j: int, theta: float) -> float:
+    """dα_j/dt at a fraction θ of piece n."""
+    probe(w, n, theta + SPEED_SHIFT)
+    after = w.lookups.at[SCRATCH_SLOT, j]
+    probe(w, n, theta - SPEED_SHIFT)
+    before = w.lookups.at[SCRATCH_SLOT, j]
+    return (after - before) / (2 * SPEED_SHIFT * w.mesh.width[n])
+
+
+def cancel_crossing(w: Work) -> None:
+    """Forget a crossing that was found on a step that has since been rejected."""
+    w.crossing.lookup = NO_LOOKUP
+
+
+def cross_blindly(w: Work) -> bool:
+    """When no step can be taken, cross the breakpoint that the tries overshot, if there is one.
+
+    f may be undefined past it, in which case no trial step could have located it.
+    """
+    crossing = w.crossing
+    if crossing.stray == NO_LOOKUP or crossing.idle > 0:
+        return False
+    crossing.lookup = crossing.stray
+    crossing.direction = crossing.heading
+    crossing.speed = 0.0
+    crossing.idle = 1
+    return True

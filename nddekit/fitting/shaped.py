@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from nddekit.arrays import as_array, as_tensor
-from nddekit.engine.work import SMOOTH
-from nddekit.models.pieces import EARLIEST, Past
+from nddekit.engine.mesh import EARLIEST, SMOOTH
+from nddekit.models.pieces import Past
 from nddekit.solver.history import require_states
 from nddekit.solver.sampling import find_knots, fit_quartics
 

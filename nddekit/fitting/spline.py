@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nddekit.engine.work import SMOOTH
+from nddekit.engine.mesh import SMOOTH
 from nddekit.models.pieces import Past
 
 from .data import Record

@@ -2,16 +2,18 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import sympy
 import torch
 from torch import Tensor
 
+from nddekit.backends.compiled.driver import Program
+from nddekit.engine.problem import Wiring
+
 from .gauges import find_gauges
 from .listing import Listing
-from .lowering import PARAMETER_ROW, Lowered, T
+from .lowering import PARAMETER_ROW, STAIRCASE, Lowered, T
 from .machine import Assembler, MachineCode, load
 from .rewriting import SMOOTH
 
@@ -22,16 +24,7 @@ _ARGUMENTS = (
 )
 
 
-class Compiled(NamedTuple):
-    """The C function, and the pattern of its Jacobians."""
-
-    function: MachineCode
-    job_start: np.ndarray  # where each job's entries begin
-    entries: np.ndarray  # by nonzero: the output, and the row and column of its variable
-    gauge_kinds: list[int]
-
-
-def compile_model(lowered: Lowered) -> Compiled:
+def compile_model(lowered: Lowered) -> Program:
     """One function whose job 0 is f and whose job 1 + j is α_j, each with its sparse Jacobian.
 
     A last job gives the gauges' arguments, with no Jacobian.
@@ -56,9 +49,25 @@ def compile_model(lowered: Lowered) -> Compiled:
     cases = " ".join(f"i64 {job}, label %job{job}" for job in range(len(jobs)))
     body = [f"switch i64 %job, label %end [{cases}]", "end:", "ret void"]
     body += [line for job in jobs for line in job]
-    pattern = np.array(entries, dtype=np.int64).reshape(-1, 3)
-    kinds = [gauge.kind for gauge in gauges]
-    return Compiled(MachineCode(_ARGUMENTS, body), np.array(job_start), pattern, kinds)
+    return Program(
+        function=MachineCode(_ARGUMENTS, body),
+        states=len(lowered.rhs),
+        parameters=sum(row == PARAMETER_ROW for row, _ in lowered.places.values()),
+        wiring=_wiring(lowered),
+        job_start=np.array(job_start),
+        entries=np.array(entries, dtype=np.int64).reshape(-1, 3),
+        gauge_kinds=[gauge.kind for gauge in gauges],
+    )
+
+
+def _wiring(lowered: Lowered) -> Wiring:
+    lookups = lowered.lookups
+    return Wiring(
+        source=[lowered.sources.index(lookup.source) for lookup in lookups],
+        varying=[lookup.varying for lookup in lookups],
+        causal=[not lookup.switch for lookup in lookups],
+        staircase=[lookup.source == STAIRCASE for lookup in lookups],
+    )
 
 
 def _job(

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from sympy.core.function import AppliedUndef
 from torch import Tensor, nn
 
+from nddekit.backends.compiled.driver import Program
 from nddekit.checks import require_known
 
-from .codegen import Compiled, TorchFunction, compile_model
+from .codegen import TorchFunction, compile_model
 from .delays import Delays, find_delays
 from .lowering import STATE, Lowered, T
 from .model import EquationModel
@@ -53,7 +54,6 @@ class Equation:
         self.entries = entries(self.defaults, self.shapes)
         self.symbols = {name: symbol(name) for name in self.parameters}
         self.lowered = Lowered(traced)
-        self.workspaces: dict[Any, list[Any]] = {}  # idle memory for the compiled engine
         self._has_arrays = any(self.shapes[name] for name in self.defaults)
 
     def current(self) -> "Equation":
@@ -131,7 +131,7 @@ class Equation:
         return self._delays.durations
 
     @functools.cached_property
-    def compiled(self) -> Compiled:
+    def compiled(self) -> Program:
         """The right-hand side and its derivatives as machine code."""
         return compile_model(self.lowered)
 

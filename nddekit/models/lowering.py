@@ -58,13 +58,6 @@ class Lowered(Rewriter):
             variables[symbol(name)] = self._place(PARAMETER_ROW, column)
         super().__init__(traced.name, variables)
         self.rhs = [self.rewrite(part) for part in traced.rhs]
-        # Whether t enters in a way that could make a brief pulse, unlike t², 1 / t or sin(t).
-        self.pulsed = any(
-            part.has(T)
-            and not isinstance(part, (Select, sympy.sin, sympy.cos))
-            and part.args[0] != T
-            for part in sympy.Tuple(*self.rhs).atoms(sympy.Function, sympy.Pow)
-        )
         read = {lookup.source for lookup in self.lookups}
         self.sources = [*traced.inputs, *(source for source in BUILT_IN if source in read), STATE]
 

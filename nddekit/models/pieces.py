@@ -1,16 +1,27 @@
 """Histories and inputs in the form that the engine reads: piecewise polynomials."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nddekit.arrays import as_array
-from nddekit.engine.work import OPENING
+from nddekit.engine.mesh import (
+    COLUMNS,
+    DETAIL,
+    EARLIEST,
+    LATEST,
+    LEFT,
+    LEVEL,
+    OPENING,
+    TERMS,
+    WIDTH,
+)
+from nddekit.engine.problem import Array
 
-LEFT, WIDTH, LEVEL, EARLIEST, LATEST = range(5)
 # Chebyshev points, drawn in a little so that a jump at a knot is seen from each piece's own side.
 # Every other one defines a quartic, and those between can test it.
 POINTS = 0.5 - 0.499995 * np.cos(np.linspace(0, np.pi, 9))
@@ -18,28 +29,54 @@ QUARTIC = np.linalg.inv(np.vander(POINTS[::2], increasing=True))  # from values 
 
 
 def tabulate(
-    left: Any, width: Any, level: Any, earliest: float = -math.inf, latest: float = math.inf
+    left: ArrayLike,
+    width: ArrayLike,
+    level: ArrayLike,
+    earliest: float = -math.inf,
+    latest: float = math.inf,
 ) -> np.ndarray:
     """One source's rows. `level` is the lowest derivative that jumps at each piece's left end.
 
     The first piece continues to the left, and a lookup outside [earliest, latest] is an error.
     """
-    table = np.empty((len(left), 5))
-    table[:, LEFT], table[:, WIDTH], table[:, LEVEL] = left, width, level
-    table[:, EARLIEST], table[:, LATEST] = earliest, latest
+    table = np.empty((np.size(left), COLUMNS))
+    table[:, LEFT] = left
+    table[:, WIDTH] = width
+    table[:, LEVEL] = level
+    table[:, DETAIL] = math.inf
+    table[:, EARLIEST] = earliest
+    table[:, LATEST] = latest
     table[0, LEVEL] = OPENING
     return table
 
 
-def evaluate(table: np.ndarray, coef: Tensor, s: Tensor) -> Tensor:
-    """The pieces at the times s, as (*s.shape, *shape). Before their start they are constant."""
-    piece = np.searchsorted(table[1 : len(coef), LEFT], as_array(s), side="right")
-    left, width = s.new_tensor(table[piece, LEFT]), s.new_tensor(table[piece, WIDTH])
-    theta = ((s - left) / width).clamp(min=0).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
-    *terms, value = coef[torch.as_tensor(piece)].unbind(s.ndim)
+def evaluate(table: np.ndarray, coef: Array, s: Array, sloping: bool = False) -> Array:
+    """The pieces at the times s, or their slopes, as (*s.shape, *shape).
+
+    `coef` and `s` are both arrays or both tensors. Before their start the pieces are constant.
+    """
+    times = as_array(s) if isinstance(s, Tensor) else s
+    piece = table[1 : len(coef), LEFT].searchsorted(times, side="right")
+    left = table[piece, LEFT]
+    width = table[piece, WIDTH]
+    spread = (*s.shape, *[1] * (coef.ndim - 2))
+    if isinstance(s, Tensor):
+        width = s.new_tensor(width)
+        theta = ((s - s.new_tensor(left)) / width).clamp(min=0).to(coef).reshape(spread)
+        terms = list(coef[torch.as_tensor(piece)].unbind(s.ndim))
+        width = width.to(coef)
+    else:
+        theta = np.maximum((s - left) / width, 0).reshape(spread)
+        terms = list(coef.swapaxes(0, 1)[:, piece])
+    if sloping:
+        terms = [power * term / width.reshape(spread) for power, term in enumerate(terms)][1:]
+    value = terms.pop()
     for term in reversed(terms):
         value = value * theta + term
     return value
+
+
+_CONSTANT = tabulate([-1.0, 0.0], 1.0, [OPENING, 1])
 
 
 class Past(NamedTuple):
@@ -47,7 +84,7 @@ class Past(NamedTuple):
 
     Attributes
     ----------
-    table : (pieces + 1, 5)
+    table : (pieces + 1, columns)
         See `tabulate`. The last row stands for the first step, at the initial time.
     coef : (pieces, terms, *shape)
         The coefficients of 1, θ, ..., θ⁴, or of the first few, where θ = (s - left) / width.
@@ -55,22 +92,48 @@ class Past(NamedTuple):
     """
 
     table: np.ndarray
-    coef: Any
-    start: Any
+    coef: Array
+    start: Array
 
     @classmethod
-    def constant(cls, value: Any, t0: float) -> "Past":
+    def constant(cls, value: Array, t0: float) -> "Past":
         """The history that has one value throughout."""
-        rows = [(t0 - 1, 1.0, OPENING, -math.inf, math.inf), (t0, 1.0, 1.0, 0.0, 0.0)]
-        return cls(np.array(rows), value[None, None], value)
+        table = _CONSTANT.copy()
+        table[0, LEFT] = t0 - 1
+        table[1, LEFT] = t0
+        return cls(table, value[None, None], value)
 
     @classmethod
-    def between(cls, knots: Any, coef: Any, start: Any, level: Any) -> "Past":
+    def between(cls, knots: np.ndarray, coef: Array, start: Array, level: ArrayLike) -> "Past":
         """Pieces between knots that end at the initial time, with a level for each knot."""
         return cls(tabulate(knots, np.append(np.diff(knots), 1.0), level), coef, start)
 
-    def jumping_to(self, start: Any) -> "Past":
+    def jumping_to(self, start: Array) -> "Past":
         """The same history, followed by a jump to `start` at the initial time."""
         table = self.table.copy()
         table[-1, LEVEL] = 0
         return Past(table, self.coef, start)
+
+    def tensors(self) -> "Past":
+        """The same past as tensors."""
+        return Past(self.table, torch.as_tensor(self.coef), torch.as_tensor(self.start))
+
+    def detached(self) -> "Past":
+        """A copy as tensors, outside autograd's graph."""
+        table, coef, start = self.tensors()
+        return Past(table, coef.detach().clone(), start.detach().clone())
+
+    def spread_to(self, shape: tuple[int, ...]) -> "Past":
+        """The same past of tensors, broadcast to states of this shape."""
+        own = self.coef.shape[2:]
+        coef = self.coef.reshape(*self.coef.shape[:2], *[1] * (len(shape) - len(own)), *own)
+        return Past(self.table, coef.expand(-1, -1, *shape), self.start.expand(shape))
+
+    def then(self, later: "Past") -> "Past":
+        """This past of tensors, followed by one that begins where it ends."""
+        earlier = self.spread_to(later.start.shape).coef.to(later.coef)
+        missing = earlier.new_zeros(len(earlier), TERMS - earlier.shape[1], *earlier.shape[2:])
+        coef = torch.cat([torch.cat([earlier, missing], 1), later.coef])
+        table = np.vstack([self.table[:-1], later.table])
+        table[len(earlier), LEVEL] = self.table[-1, LEVEL]
+        return Past(table, coef, later.start)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nddekit.arrays import as_array, as_tensor, as_times
 from nddekit.checks import require_known
-from nddekit.engine.work import OPENING, SMOOTH
+from nddekit.engine.mesh import LATEST, LEFT, LEVEL, OPENING, SMOOTH
 
-from .pieces import LEFT, LEVEL, Past, evaluate, tabulate
+from .pieces import Past, evaluate, tabulate
 
 LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample
 
@@ -97,7 +97,8 @@ class Series:
         first, last = np.searchsorted(self.times, [t0 - reach - 1e-9 * (reach + abs(t0)), t0])
         jump = now > last and table[now, LEVEL] == 0
         rows = np.vstack([table[first : last + 1], table[0]])
-        rows[0, LEVEL], rows[:, -1] = OPENING, np.inf
+        rows[0, LEVEL] = OPENING
+        rows[:, LATEST] = np.inf
         rows[-1, [LEFT, LEVEL]] = t0, 0 if jump else 1
         return Past(rows, coef[first : last + 1], start)
 

@@ -3,21 +3,31 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from nddekit.arrays import as_times
+from nddekit.arrays import as_array, as_times
+from nddekit.backends.tensor.torch_internals import inside_transform
 from nddekit.checks import check_output, require_known
-from nddekit.engine.settings import Settings, default_rtol, settings
+from nddekit.engine.settings import FLOAT64_RTOL, Settings, settings
 from nddekit.errors import SolveError
 from nddekit.models.dde import DDE
 from nddekit.models.equation import Equation, EquationModel
 from nddekit.models.series import Series
 
-from . import native, tensor_run
-from .backprop import backprop_dde, backprop_equation
+from . import packing, tensor_run
+from .backprop_run import backprop_dde, backprop_equation
 from .equation_run import EquationRun
-from .solution import Run, Solution
+from .field_problem import FieldProblem
+from .history import History
+from .solution import Solution
+
+_PLAIN = torch.zeros((), device="cpu")
+_NO_TRANSFORMS = (
+    "solve supports neither forward-mode autograd nor torch.func. Use backward() or "
+    "torch.autograd.grad, and give tensors a batch axis in place of vmap."
+)
 
 
 def solve(
@@ -28,7 +38,7 @@ def solve(
     x0: Any = None,
     inputs: Mapping[str, Series] | None = None,
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: float | Sequence[float] | None = None,
     method: str = "dopri5",
     dt: float | None = None,
     gradient: str = "adjoint",
@@ -45,7 +55,8 @@ def solve(
         An `equation` called with its parameters, or a `DDE`.
     history
         x before t[0]: a number, an array (*batch, *state), a `Series`, an earlier solution, or a
-        PyTorch function from n times to (n, *batch, *state). An equation's state is (d,).
+        function from one time to a state or from n times to (n, *batch, *state).
+        An equation's state is (d,).
     t : (n,)
         The increasing times to report. They do not affect the steps.
     x0
@@ -54,7 +65,8 @@ def solve(
         A `Series` for each measured input of the equation.
     rtol, atol
         The tolerance of each step and of the gradient. rtol is 1e-7 in float64 and 1e-5 in
-        float32. By default atol follows the largest |x| so far, so units do not matter.
+        float32. By default each state is held to its own size, so units do not matter. atol is
+        one number, or one for each state.
     method : "dopri5", "euler", "heun" or "rk4"
         The first is adaptive. The others need the step `dt`.
     gradient : "adjoint" or "backprop"
@@ -63,7 +75,7 @@ def solve(
         False lets fixed steps ignore breakpoints. A sequence adds times to stop on, such as
         corners in a field's dependence on t.
     max_step
-        The longest step. Set it for a smooth pulse in t that lasts under 1% of the span.
+        The longest step.
     max_steps
         By default 2,000,000 for an equation and 100,000 for a `DDE`.
     on_failure : "raise" or "nan"
@@ -82,31 +94,51 @@ def solve(
     >>> round(x.item(), 6), round(model.delays.grad.item(), 6)
     (-0.375, -0.5)
     """
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "solve supports neither forward-mode autograd nor torch.func. Use backward() or "
-            "torch.autograd.grad, and give tensors a batch axis in place of vmap."
-        )
+    # PyTorch hands a plain tensor back as it is, unless forward mode is on.
+    if forward_ad.unpack_dual(_PLAIN).primal is not _PLAIN:
+        raise NotImplementedError(_NO_TRANSFORMS)
     times = as_times(t, "t", 2)
     span = times.item(0), times.item(-1)
     require_known(gradient, ("adjoint", "backprop"), "way to take a gradient")
     require_known(on_failure, ("raise", "nan"), "value of on_failure")
     backprop = gradient == "backprop" and torch.is_grad_enabled()
-    stops = native.NO_TIMES
+    lenient = on_failure == "nan"
+    stops = packing.NO_TIMES
     if not isinstance(breakpoints, bool) and len(breakpoints):
         stops = as_times(breakpoints, "breakpoints", 1)
-    options = method, dt, rtol, atol, max_step, breakpoints is not False
-    run: Run
-    if isinstance(model, EquationModel):
-        limit = native.MAX_STEPS if max_steps is None else max_steps
-        chosen = _feasible(settings(native.EPS, limit, *options), span)
-        if model.equation.lowered.pulsed:
-            chosen = chosen.watchful(span)
-        accuracy = rtol or default_rtol(native.EPS)
-        run = EquationRun(
-            model, history, x0, inputs, span, chosen, stops, accuracy, on_failure == "nan"
-        )
-        return Solution(backprop_equation(run, times) if backprop else run, times)
+    history_rtol = rtol or FLOAT64_RTOL
+
+    def choose(eps: float, usual_limit: int, shape: tuple[int, ...]) -> Settings:
+        limit = usual_limit if max_steps is None else max_steps
+        each = None if atol is None else _for_each_entry(atol, shape)
+        chosen = settings(eps, limit, method, dt, rtol, each, max_step, breakpoints is not False)
+        return _feasible(chosen, span)
+
+    try:
+        if isinstance(model, EquationModel):
+            chosen = choose(packing.EPS, packing.MAX_STEPS, (len(model.equation.states),))
+            past = History(history, span[0], history_rtol, dt is None)
+            run = EquationRun(model, past, x0, inputs, span, chosen, stops, lenient)
+            return Solution(backprop_equation(run, times) if backprop else run, times)
+
+        _require_field(model, inputs, lenient)
+        given = FieldProblem(model, history, x0, span[0], history_rtol, dt is None)
+        check_output(len(times) * given.shape.numel())
+        chosen = choose(torch.finfo(given.dtype).eps, tensor_run.MAX_STEPS, given.shape)
+        if dt is None and max_step is None and given.dtype is torch.float64 and given.reads_time():
+            max_step = (span[1] - span[0]) / min(100, chosen.options.max_steps / 2)
+            chosen = choose(packing.EPS, tensor_run.MAX_STEPS, given.shape)
+        if backprop:
+            return Solution(backprop_dde(given, times, chosen, stops), times)
+        return Solution(tensor_run.TensorRun(given, span, chosen, stops), times)
+    except RuntimeError as error:
+        if inside_transform():  # whose tensors refuse to be read
+            raise NotImplementedError(_NO_TRANSFORMS) from error
+        raise
+
+
+def _require_field(model: object, inputs: object, lenient: bool) -> None:
+    """Refuse what is not an `nk.DDE`, and the options that only an equation takes."""
     if not isinstance(model, DDE):
         fix = f"Call it first: {model.name}()." if isinstance(model, Equation) else ""
         raise TypeError(
@@ -117,27 +149,34 @@ def solve(
         raise ValueError(
             "inputs are for an nk.equation. In an nk.DDE, call the Series in the field."
         )
-    if on_failure == "nan":
+    if lenient:
         raise ValueError(
             "on_failure='nan' needs an nk.equation: an nk.DDE's batch shares one mesh."
         )
-    problem = tensor_run.Problem(model, history, x0, span[0], rtol, dt is None)
-    check_output(len(times) * problem.shape.numel())
-    limit = tensor_run.MAX_STEPS if max_steps is None else max_steps
-    chosen = _feasible(settings(torch.finfo(problem.dtype).eps, limit, *options), span)
-    if dt is None and problem.dtype is torch.float64 and problem.reads_time():
-        chosen = chosen.watchful(span)
-    if backprop:
-        return Solution(backprop_dde(problem, times, chosen, stops), times)
-    return Solution(tensor_run.TensorRun(problem, span, chosen, stops), times)
+
+
+def _for_each_entry(atol: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
+    """atol as one number, or as one for each entry of a state of this shape."""
+    values = as_array(atol, "atol")
+    if values.size == 1:
+        return (values.item(),)
+    try:
+        return tuple(np.broadcast_to(values, shape).ravel().tolist())
+    except ValueError:
+        raise ValueError(
+            f"atol has the shape {values.shape}, and the state {tuple(shape)}. Give one number, "
+            "or one for each state."
+        ) from None
 
 
 def _feasible(chosen: Settings, span: tuple[float, float]) -> Settings:
-    step = chosen.dt or chosen.max_step
-    if span[1] - span[0] > step * chosen.max_steps * (1 + 1e-9):
+    """The same settings, unless their steps are too short to reach the end."""
+    options = chosen.options
+    step = options.dt or options.max_step
+    if span[1] - span[0] > step * options.max_steps * (1 + 1e-9):
         raise SolveError(
             f"Steps of {step:g} from t = {span[0]:g} to {span[1]:g} would pass the limit of "
-            f"{chosen.max_steps:,} steps. Take longer steps, or raise max_steps.",
+            f"{options.max_steps:,} steps. Take longer steps, or raise max_steps.",
             span[0],
         )
     return chosen

@@ -1,8 +1,9 @@
 """Solving an equation: tensors in, the compiled engine, tensors out."""
 
+import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,258 +11,281 @@ import torch
 from torch import Tensor
 
 from nddekit import errors
-from nddekit.arrays import as_array, as_tensor
+from nddekit.arrays import as_array
+from nddekit.backends.compiled import jobs
+from nddekit.backends.compiled.driver import Batch, Steps
 from nddekit.checks import check_output
-from nddekit.engine import kernel, work
+from nddekit.engine import outcome
+from nddekit.engine.mesh import EARLIEST, LEFT
+from nddekit.engine.problem import Array
 from nddekit.engine.settings import Settings
 from nddekit.models.equation import EquationModel
 from nddekit.models.lowering import STATE
-from nddekit.models.pieces import EARLIEST, Past
+from nddekit.models.pieces import Past, evaluate
 from nddekit.models.series import Series
 
-from .history import as_past, require_finite
-from .native import NO_INPUTS, SMALL_MEMORY, Arrays, Batch, Workspace, input_pieces
-from .solution import Run
+from .history import History, finite, undefined_part
+from .packing import Mismatch, broadcast, input_pieces, pack, unpack
+from .run import Run
+
+REACH_GROWTH = 2.0  # of a sampled history that a varying delay has outreached
+FURTHEST_REACH = 1e300
+
+
+class HistoryTooShort(Exception):
+    """A delay that varies reached back past the part of a history that was sampled."""
+
+    def __init__(self, reach: float) -> None:
+        self.reach = reach
 
 
 class EquationRun(Run):
-    """A solve that keeps only its inputs, as solving again costs less than storing a batch."""
+    """A solve that keeps only its problem, as solving again costs less than storing a batch."""
+
+    report: np.ndarray | None = None  # of the first solve
+    kept: Steps | None = None
 
     def __init__(
         self,
         model: EquationModel,
-        history: Any,
+        history: History,
         x0: Any,
         inputs: Mapping[str, Series] | None,
         span: tuple[float, float],
         settings: Settings,
         stops: np.ndarray,
-        rtol: float,
         lenient: bool,
     ) -> None:
-        self.equation, self.history, self.x0 = model.equation, history, x0
-        self.span, self.settings, self.stops = span, settings, stops
-        self.rtol, self.lenient = rtol, lenient
+        self.equation = model.equation
+        self.states = len(self.equation.states)
+        self.history = history
+        self.x0 = None if x0 is None else self._state(finite(x0, "x0"), "x0")
+        self.span = span
+        self.settings = settings
+        self.stops = stops
+        self.lenient = lenient
         self.params = self.equation.flatten(model.values())
-        self.sources: tuple[np.ndarray, Any] | None = None
-        if inputs or len(self.equation.lowered.sources) > 1:
-            self.sources = input_pieces(self.equation, inputs)
-        self.reach = 0.0
-        if callable(history):
-            lags = model.delays.detach()
-            self.reach = max([0.0, *lags[lags.isfinite()].tolist()])
-            if any(j.varying and j.source == STATE for j in self.equation.lowered.lookups):
-                vague = math.inf if isinstance(history, Series) else 1e-3 * (span[1] - span[0])
-                self.reach = max(self.reach, vague)
-        self.report: np.ndarray | None = None
-        self.kept: Workspace | None = None
-        self.prepare()
+        self.sources = input_pieces(self.equation, inputs)
+        self.reach = 0.0 if history.source is None else _first_reach(model, history)
+        self._pack()
 
     def past(self, reach: float) -> Past:
         """The history, with a state axis."""
-        d = len(self.equation.states)
-        past = as_past(self.history, self.span[0], reach, self.rtol, adaptive=not self.settings.dt)
-        coef, start = past.coef, past.start
-        if start.ndim == 0:
-            if d > 1 and callable(self.history):
-                _check_state("history", start, d)
-            coef, start = coef[..., None].expand(-1, -1, d), start.expand(d)
-        past = Past(past.table, coef, _check_state("history", start, d))
-        if self.x0 is None:
-            return past
-        start = as_tensor(self.x0, "x0")
-        return past.jumping_to(_check_state("x0", start if start.ndim else start.expand(d), d))
+        past = self.history.past(reach)
+        if past.start.shape[-1:] != (self.states,):
+            if self.history.source is not None and self.states > 1:
+                self._refuse(past.start, "history")
+            start = self._state(past.start, "history")
+            past = Past(past.table, _for_every_state(past.coef, self.states), start)
+        if self.x0 is not None:
+            return past.jumping_to(self.x0)
+        if self.history.source is not None:
+            finite(past.start, "The history")
+        return past
 
-    def prepare(self) -> None:
+    def _state(self, value: Array, name: str) -> Array:
+        """One number serves every state. Anything else needs a state axis."""
+        if value.ndim == 0:
+            return _for_every_state(value, self.states)
+        if value.shape[-1] != self.states:
+            self._refuse(value, name)
+        return value
+
+    def _refuse(self, value: Array, name: str) -> None:
+        raise ValueError(
+            f"{name} has the shape {tuple(value.shape)}, but its last axis must run over the "
+            f"equation's {self.states} state(s). A batch of n has the shape (n, {self.states})."
+        )
+
+    def _pack(self) -> None:
         """Lay the problem out as flat arrays, and note which tensors it came from."""
-        d = len(self.equation.states)
-        number = isinstance(self.history, float | int) and math.isfinite(self.history)
-        if number and self.x0 is None:  # the common case is spared torch's cost
-            past = Past.constant(np.array([self.history] * d, float), self.span[0])
-        else:
-            past = require_finite(self.past(self.reach))
-        self.used = past
-        table, coef = self.sources or (NO_INPUTS[0], NO_INPUTS[1][:, :, 0, 0])
-        shapes = [past.start.shape[:-1], past.coef.shape[2:-1], coef.shape[2:]]
-        shapes += [value.shape for value in self.params]
-        self.shape = self._broadcast(shapes) if any(shapes) else ()
+        past = self.used = self.past(self.reach)
+        table, coef = self.sources
+        plain = Past(past.table, _plain(past.coef), _plain(past.start))
+        try:
+            params = self._stacked_params()
+            inputs = table, _plain(coef)
+            self.problem, self.shape = pack(
+                self.settings, self.span, self.stops, params, inputs, plain
+            )
+        except Mismatch:
+            raise self._mismatch() from None
         self.size = math.prod(self.shape)
         self.one_mesh = self.size == 1
-        check_output(self.size * max(d, len(self.params)))
-        if self.shape:
-            params = np.empty((self.size, len(self.params)))
-            for i, value in enumerate(self.params):
-                params[:, i] = np.broadcast_to(as_array(value), self.shape).reshape(-1)
-        else:
-            params = np.array([[value.item() for value in self.params]], dtype=np.float64)
-        arrays = Arrays(
-            params,
-            table,
-            self._flat(as_array(coef)[..., None], 2) if self.sources else NO_INPUTS[1],
-            past.table,
-            self._flat(as_array(past.coef), 2),
-            self._flat(as_array(past.start), 0),
-            self.stops,
-        )
-        self.batch = Batch(self.equation, self.settings, self.span, arrays)
+
         everything: list[Any] = [*self.params, past.start, past.coef, coef]
-        tensors = [(i, x) for i, x in enumerate(everything) if isinstance(x, Tensor)]
-        self.device = next((x.device for _, x in tensors if not x.is_cpu), None)
-        self.wanted = [i for i, x in tensors if x.requires_grad]
-        self.inputs = [everything[i] for i in self.wanted]
+        self.device = None
+        self.wanted = []
+        self.inputs = []
+        for i, x in enumerate(everything):
+            if isinstance(x, Tensor):
+                if x.requires_grad:
+                    self.wanted.append(i)
+                    self.inputs.append(x)
+                if not x.is_cpu:
+                    self.device = x.device
 
-    def _broadcast(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-        try:
-            return np.broadcast_shapes(*shapes)
-        except ValueError:
-            names = ["x0", "history", "inputs", *self.equation.parameters]
-            listed = ", ".join(f"{n} {tuple(s)}" for n, s in zip(names, shapes, strict=True) if s)
-            raise ValueError(f"These batch shapes do not broadcast: {listed}.") from None
+    def _stacked_params(self) -> np.ndarray:
+        """The parameters as (*batch, p)."""
+        if not any([value.ndim for value in self.params]):
+            return np.array([value.item() for value in self.params], dtype=np.float64)
+        arrays = [as_array(value) for value in self.params]
+        shape = broadcast([array.shape for array in arrays], len(arrays))
+        return np.stack([np.broadcast_to(array, shape) for array in arrays], -1)
 
-    def _flat(self, array: np.ndarray, lead: int) -> np.ndarray:
-        """(*lead, *batch, columns) with one batch axis, whose length is 1 if all members agree."""
-        front, batch, columns = array.shape[:lead], array.shape[lead:-1], array.shape[-1]
-        if math.prod(batch) == 1:
-            return array.reshape(*front, 1, columns)
-        aligned = array.reshape(*front, *[1] * (len(self.shape) - len(batch)), *batch, columns)
-        full = np.broadcast_to(aligned, (*front, *self.shape, columns))
-        return np.ascontiguousarray(full.reshape(*front, self.size, columns))
+    def _mismatch(self) -> ValueError:
+        shapes = {
+            "x0": self.used.start.shape[:-1],
+            "history": self.used.coef.shape[2:-1],
+            "inputs": self.sources[1].shape[2:],
+        }
+        shapes |= {n: p.shape for n, p in zip(self.equation.parameters, self.params, strict=True)}
+        listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items() if shape)
+        return ValueError(f"These batch shapes do not broadcast: {listed}.")
+
+    def _batch(self) -> Batch:
+        return Batch(self.equation.compiled, self.problem)
 
     def sample(self, times: np.ndarray) -> Tensor:
-        """Sample a function further back for as long as a varying delay outreaches it."""
+        """Sample the history further back, for as long as a varying delay outreaches it."""
         while True:
             try:
                 return super().sample(times)
-            except errors.HistoryTooShort:
-                self.reach *= 1.5
-                self.prepare()
+            except HistoryTooShort as short:
+                self.reach = max(short.reach, REACH_GROWTH * self.reach)
+                self._pack()
 
     def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
-        d = len(self.equation.states)
-        check_output(len(times) * self.size * d)
-        values = np.empty((len(times), self.size, d))
-        if self.report is not None and self.one_mesh and not self.report[0, kernel.STATUS]:
-            w = self.keep()
-            w.sloping = sloping
-            self._call(w, kernel.RESAMPLE, times, values)
+        check_output(len(times) * self.size * self.states)
+        if self.report is not None and self.one_mesh and not self.report[0, jobs.STATUS]:
+            values = evaluate(self._steps().table, self._steps().coef, times, sloping)
         else:
-            self.batch.sloping = sloping
-            report = self.batch.run(kernel.SOLVE, times, values)
-            if np.count_nonzero(report[:, kernel.STATUS]):
+            values = np.empty((len(times), self.size, self.states))
+            report = self._batch().run(jobs.SOLVE_SLOPES if sloping else jobs.SOLVE, times, values)
+            if np.count_nonzero(report[:, jobs.STATUS]):
                 values[:, self._failures(report)] = np.nan
             self.report = report
-        x = torch.from_numpy(values.reshape(len(times), *self.shape, d))
+        x = torch.from_numpy(values.reshape(len(times), *self.shape, self.states))
         return x.to(self.device) if self.device else x
 
     def _failures(self, report: np.ndarray) -> np.ndarray:
         """Which members failed. Raise for the first, unless NaN was asked for."""
-        lookups, status = self.equation.lowered.lookups, report[:, kernel.STATUS]
-        if self.used.table[0, EARLIEST] > -math.inf and self.report is None:
-            for culprit in report[status == work.OUTSIDE, kernel.CULPRIT]:
-                if lookups[int(culprit)].source == STATE and self.reach < 1e300:
-                    raise errors.HistoryTooShort
-        failed = (status != work.OK) & (status != work.UNRESOLVED)
+        status = report[:, jobs.STATUS]
+        if self.report is None:
+            self._check_reach(report[status == outcome.OUTSIDE])
+        failed = (status != outcome.OK) & (status != outcome.UNRESOLVED)
         if self.lenient or not failed.any():
             return failed
         member = int(np.argmax(failed))
-        code, culprit, time, peak, *_, lag = report[member]
-        initial = self.batch.arrays.initial
+        code, culprit, lag, time, *_ = report[member]
+        lookups = self.equation.lowered.lookups
         raise errors.failure(
             int(code),
             time,
-            errors.grew(
-                peak, abs(initial[min(member, len(initial) - 1)]).max(), time - self.span[0]
-            ),
             lookups[int(culprit)].text if lookups else "",
             lag,
-            self.settings.max_steps,
+            self.settings.options.max_steps,
+            undefined_part(self.used),
             [int(i) for i in np.unravel_index(member, self.shape)],
         )
 
+    def _check_reach(self, report: np.ndarray) -> None:
+        """Ask for more of the history, if these members read beyond what was sampled of it."""
+        lookups = self.equation.lowered.lookups
+        report = report[[lookups[int(j)].source == STATE for j in report[:, jobs.CULPRIT]]]
+        if len(report) and self.used.table[0, EARLIEST] > -math.inf:
+            reach = self.span[0] - (report[:, jobs.TIME] - report[:, jobs.LAG]).min()
+            if max(reach, self.reach) < FURTHEST_REACH:
+                raise HistoryTooShort(reach)
+
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
-        arrays, size, p = self.batch.arrays, self.size, len(self.params)
-        d = len(self.equation.states)
-        out = [np.zeros((1, 1, size, p)), np.zeros((1, 1, size, d))]
-        for i, coef in enumerate((arrays.history_coef, arrays.input_coef), start=p + 1):
-            pieces = len(coef) if i in self.wanted else 0
-            out.append(np.zeros((pieces, coef.shape[1], size, coef.shape[3])))
-        flat = as_array(cotangents).reshape(len(times), size, d)
-        report = self.batch.run(kernel.DIFFERENTIATE, times, flat, tuple(out))
-        if np.count_nonzero(report[:, kernel.STATUS]):
-            assert self.report is not None
-            lost = self._failures(report) & (self.report[:, kernel.STATUS] == work.OK)
-            for part in out:
-                part[:, :, lost] = np.nan
-            if (report[:, kernel.STATUS] == work.UNRESOLVED).any():
-                warnings.warn(errors.UNRESOLVED, RuntimeWarning, stacklevel=2)
+        p = len(self.params)
+        by_params = np.zeros((1, 1, self.size, p))
+        by_initial = np.zeros((1, 1, self.size, self.states))
+        by_history = self._room_for(self.problem.history_coef, p + 1 in self.wanted)
+        by_inputs = self._room_for(self.problem.input_coef, p + 2 in self.wanted)
+        out = by_params, by_initial, by_history, by_inputs
+        report = self._batch().run(jobs.DIFFERENTIATE, times, self._pushes(cotangents), out)
+        if np.count_nonzero(report[:, jobs.STATUS]):
+            self._check_sweeps(report, out)
+
         gradients = []
         for i, tensor in zip(self.wanted, self.inputs, strict=True):
             if i < p:
-                part = out[0][0, 0, :, i].reshape(self.shape)
+                gradient = torch.from_numpy(by_params[0, 0, :, i].reshape(self.shape))
             elif i == p:
-                part = out[1].reshape(*self.shape, d)
-            else:  # sum over the batch axes that the pieces lack, which come after (piece, term)
-                part = out[i - p + 1].reshape(*tensor.shape[:2], *self.shape, *[d] * (i == p + 1))
-                part = part.sum(tuple(range(2, 2 + part.ndim - tensor.ndim)))
-            gradient = torch.from_numpy(part)
-            gradient = gradient.sum_to_size(tensor.shape) if self.shape else gradient
+                gradient = torch.from_numpy(by_initial.reshape(*self.shape, self.states))
+            elif i == p + 1:
+                gradient = unpack(by_history, self.shape, tensor.shape)
+            else:
+                gradient = unpack(by_inputs, self.shape, (*tensor.shape, 1))[..., 0]
+            if self.shape:
+                gradient = gradient.sum_to_size(tensor.shape)
             gradients.append(gradient.to(tensor.device) if self.device else gradient)
         return gradients
 
-    def _call(
-        self, w: Workspace, job: int, times: np.ndarray, values: np.ndarray, member: int = 0
-    ) -> None:
-        """Run one member on a workspace of the caller's."""
-        size, d = self.size, len(self.equation.states)
-        out = [np.empty((n, 1, size, len(self.params) + d)) for n in (1, 1, 0, 0)]
-        args = times, values, np.empty((size, kernel.COLUMNS)), tuple(out)
-        kernel.kernel()(w.address, job, member, member + 1, 1, *self.batch.arrays, *args)
+    def _room_for(self, coef: np.ndarray, wanted: bool) -> np.ndarray:
+        pieces, terms, _, columns = coef.shape
+        return np.zeros((pieces if wanted else 0, terms, self.size, columns))
 
-    def _solve_alone(
-        self, job: int, times: np.ndarray, values: np.ndarray, member: int
-    ) -> Workspace:
-        """A workspace that holds one member's steps, and after a sweep its costates."""
-        memory = SMALL_MEMORY
-        while True:
-            w = self.batch.workspace(job == kernel.DIFFERENTIATE, memory)
-            w.tracing = w.taped
-            self._call(w, job, times, values, member)
-            if w.status != work.FULL or memory >= work.MEMORY:
-                return w
-            memory *= 32
+    def _pushes(self, cotangents: Tensor) -> np.ndarray:
+        """Minus the cotangents, as (time, member, column)."""
+        pushes = np.negative(cotangents.numpy(force=True), dtype=np.float64, order="C")
+        return pushes.reshape(len(pushes), self.size, self.states)
 
-    def keep(self) -> Workspace:
+    def _check_sweeps(self, report: np.ndarray, out: jobs.Gradients) -> None:
+        """A member whose solve went well but whose sweep failed has a gradient of NaN."""
+        assert self.report is not None
+        lost = self._failures(report) & (self.report[:, jobs.STATUS] == outcome.OK)
+        for part in out:
+            part[:, :, lost] = np.nan
+        if (report[:, jobs.STATUS] == outcome.UNRESOLVED).any():
+            warnings.warn(errors.UNRESOLVED, RuntimeWarning, stacklevel=2)
+
+    def _steps(self) -> Steps:
         """The steps of an unbatched solve, for evaluating it again and again."""
         if self.kept is None:
-            nothing = np.empty((0, 1, len(self.equation.states)))
-            self.kept = self._solve_alone(kernel.SOLVE, np.empty(0), nothing, 0)
+            self.kept = self._batch().steps(0)
         return self.kept
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
-        w = self.keep()
-        nodes = slice(w.first, w.count + 1)
-        return w.arrays["left"][nodes].copy(), w.arrays["rough"][nodes] > 0
+        steps = self._steps()
+        return np.append(steps.table[:, LEFT], steps.end), np.append(steps.rough > 0, False)
 
     def costate(self, times: np.ndarray, cotangents: Tensor, member: int = 0) -> Tensor:
-        flat = as_array(cotangents).reshape(len(times), self.size, -1)
-        w = self.kept = self._solve_alone(kernel.DIFFERENTIATE, times, flat, member)
-        return torch.tensor(w.arrays["trace"][w.first : w.count])
+        self.kept = self._batch().steps(member, times, self._pushes(cotangents))
+        return torch.from_numpy(-self.kept.lam)
 
-    @property
-    def steps(self) -> int:  # type: ignore[override]
+    def effort(self) -> tuple[int, int]:
         assert self.report is not None
-        return int(self.report[:, kernel.STEPS].max(initial=0))
+        steps, evaluations = self.report[:, [jobs.STEPS, jobs.EVALUATIONS]].max(0, initial=0)
+        return int(steps), int(evaluations)
 
-    @property
-    def evaluations(self) -> int:  # type: ignore[override]
-        assert self.report is not None
-        return int(self.report[:, kernel.EVALUATIONS].max(initial=0))
+    def detached(self) -> "EquationRun":
+        kept = copy.copy(self)
+        kept.history = self.history.detached()
+        kept.x0 = None if self.x0 is None else _plain(self.x0)
+        kept.used = self.used.detached()
+        del kept.params, kept.sources, kept.inputs
+        return kept
 
 
-def _check_state(name: str, value: Tensor, d: int) -> Tensor:
-    if value.shape[-1:] != (d,):
-        raise ValueError(
-            f"{name} has the shape {tuple(value.shape)}, but its last axis must run over the "
-            f"equation's {d} state(s). A batch of n has the shape (n, {d})."
-        )
-    return value
+def _first_reach(model: EquationModel, history: History) -> float:
+    """How far back to sample at first. A delay that varies will ask for more."""
+    lookups = model.equation.lowered.lookups
+    varying = any(lookup.varying and lookup.source == STATE for lookup in lookups)
+    if varying and isinstance(history.source, Series):
+        return math.inf
+    lags = model.delays.detach()
+    return max([0.0, *lags[lags.isfinite()].tolist()])
+
+
+def _for_every_state(value: Array, states: int) -> Array:
+    """The same numbers along a new last axis."""
+    if isinstance(value, Tensor):
+        return value[..., None].expand(*value.shape, states)
+    return value[..., None].repeat(states, -1)
+
+
+def _plain(value: Array) -> np.ndarray:
+    return as_array(value) if isinstance(value, Tensor) else value

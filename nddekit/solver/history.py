@@ -1,5 +1,6 @@
 """Turning every kind of history into piecewise polynomials that gradients flow back through."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,57 +9,166 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.arrays import as_array, as_tensor
-from nddekit.engine.tableaus import TERMS
-from nddekit.engine.work import SMOOTH
-from nddekit.models.pieces import EARLIEST, LEVEL, Past
+from nddekit.arrays import as_array, as_numbers
+from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH
+from nddekit.models.pieces import Past
 from nddekit.models.series import Series
 
-from .sampling import find_knots, fit_quartics, follow_gradient
+from .functions import over_times
+from .sampling import Function, find_knots, fit_quartics, follow_gradient
 from .solution import Solution
 
+FUNCTION_RTOL = 0.01  # times rtol, to which a function is followed
+BATCH_RTOL = 0.1  # and an earlier solution of a batch, which has no one mesh
+MARGIN = 1e-9  # of the reach, for the rounding of times
 
-def as_past(
-    history: Any, t0: float, reach: float, rtol: float, device: Any = "cpu", adaptive: bool = True
-) -> Past:
-    """The history on [t0 - reach, t0] at least. A function is sampled to the tolerance."""
-    if isinstance(history, Series):
-        return history.past(t0, reach)
-    if isinstance(history, Solution):
-        return _continue(history, t0, reach, rtol, adaptive)
-    if not callable(history):
-        return Past.constant(as_tensor(history, "history"), t0)
 
-    weights = history.parameters() if isinstance(history, torch.nn.Module) else ()
-    like = max(weights, key=Tensor.numel, default=device)
+class History:
+    """A history as it was when the solve began. `past` gives as much of it as is needed.
 
-    def function(s: Tensor) -> Tensor:
-        values = as_tensor(history(s.to(like)), "The history's result")
-        if values.shape[:1] != s.shape:
+    A function or an earlier solution is sampled only as far back as is asked for, and what has
+    been sampled is never read again.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        t0: float,
+        rtol: float,
+        adaptive: bool = True,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.t0 = t0
+        self.rtol = rtol
+        self.adaptive = adaptive
+        self.source: Series | Solution | Function | None = None
+        self.sampled: Past | None = None
+        self.reach = -1.0  # how far back `sampled` goes
+        if not callable(given):
+            self.sampled = Past.constant(finite(given, "The history"), t0)
+            self.reach = math.inf
+        elif isinstance(given, Series):
+            self.source = copy.copy(given)
+            self.source.values = given.values.clone()
+        elif isinstance(given, Solution):
+            self.source = given
+        else:
+            self.source = over_times(given, t0, device)
+
+    def past(self, reach: float) -> Past:
+        """The history on [t0 - reach, t0] at least. Constant numbers come as NumPy arrays."""
+        if self.sampled is None or reach > self.reach:
+            self.sampled = self._sample(reach)
+            self.reach = reach
+        return self.sampled
+
+    def detached(self) -> "History":
+        """A copy that holds no graph, and no function of the user's."""
+        kept = copy.copy(self)
+        kept.sampled = None if self.sampled is None else self.sampled.detached()
+        kept.source = None
+        if isinstance(self.source, Series):
+            kept.source = copy.copy(self.source)
+            kept.source.values = self.source.values.detach()
+        elif kept.sampled is not None and kept.sampled.table[0, EARLIEST] == -math.inf:
+            kept.reach = math.inf
+        return kept
+
+    def _sample(self, reach: float) -> Past:
+        if self.source is None:
             raise ValueError(
-                f"The history gave the shape {tuple(values.shape)} for {len(s)} times. It must "
-                "map n times to (n, *batch, *state), as in `lambda s: torch.sin(s)[:, None]`."
+                f"A copy of a solution keeps its history back to t = {self.t0 - self.reach:g}, "
+                f"but it is needed at {self.t0 - reach:g}. Continue the original, or from later on."
             )
-        return values
+        if isinstance(self.source, Series):
+            return self.source.past(self.t0, reach)
+        if isinstance(self.source, Solution):
+            return self._continue(self.source, reach)
+        if self.sampled is None:
+            return self._follow(self.source, self.t0, reach)
+        known = self.sampled.table[0, LEFT]
+        earlier = self._follow(self.source, known, reach - (self.t0 - known))
+        earlier.table[-1, LEVEL] = 1
+        return earlier.then(self.sampled)
 
-    start = function(torch.tensor([t0], dtype=torch.float64))[0]
-    if not reach > 1e-9 * abs(t0):
-        reach = 1e-8 * abs(t0) + 1e-300
-    knots = find_knots(function, t0 - reach, t0, 0.01 * rtol)
-    knots, level = follow_gradient(function, knots, rtol)
-    past = fit_quartics(function, knots, level if adaptive else SMOOTH, rtol)
-    past.table[0, EARLIEST] = t0 - reach * (1 + 1e-9)
-    return past.jumping_to(start)
+    def _follow(self, function: Function, end: float, reach: float) -> Past:
+        """A function on [end - reach, end]."""
+        reach = max(reach, 10 * MARGIN * abs(end), 1e-300)
+        knots = find_knots(function, end - reach, end, FUNCTION_RTOL * self.rtol)
+        knots, level = follow_gradient(function, knots, self.rtol)
+        past = fit_quartics(function, knots, level if self.adaptive else SMOOTH, self.rtol)
+        past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
+        return past.jumping_to(function(torch.tensor([end], dtype=torch.float64))[0])
+
+    def _continue(self, earlier: Solution, reach: float) -> Past:
+        """An earlier solution as a history, with its own history before it."""
+        run = earlier.run
+        run.require(np.array([self.t0]))
+        solved = self.t0 - run.span[0]
+        if solved <= 0:
+            return run.past(reach).tensors()
+        far = max(self.t0 - max(reach, 1e-6 * solved), run.span[0])
+        past = self._resample(earlier, far)
+        if reach < solved:
+            past.table[0, EARLIEST] = far - MARGIN * reach
+            return past
+        return run.past(reach - solved).tensors().then(past)
+
+    def _resample(self, earlier: Solution, far: float) -> Past:
+        """An earlier solution on [far, t0], piece for piece where it has one mesh."""
+        run = earlier.run
+        options = run.settings.options
+        rtol = max(self.rtol, options.rtol)
+        breakpoints = np.empty(0)
+        if run.one_mesh:
+            mesh, rough = run.mesh()
+            margin = MARGIN * (self.t0 - far)
+            inside = (mesh > far + margin) & (mesh < self.t0 - margin)
+            knots = np.concatenate([[far], mesh[inside], [self.t0]])
+            breakpoints = mesh[rough]
+        else:
+            knots = find_knots(earlier, far, self.t0, BATCH_RTOL * rtol)
+        level = SMOOTH
+        if not options.dt:
+            knots, level = follow_gradient(earlier, knots, rtol)
+        past = fit_quartics(earlier, knots, level if self.adaptive else SMOOTH, math.inf)
+        past.table[1:][np.isin(knots[1:], breakpoints), LEVEL] = min(level, 2)
+        past.table[-1, LEVEL] = 1
+        past.table[[0, -2], DETAIL] = math.inf  # these two may be mere ends of steps
+        return past
+
+
+def finite(value: Any, name: str) -> np.ndarray | Tensor:
+    """A copy of a state that must be finite: a tensor if it holds any, and else an array."""
+    state = as_numbers(value, name)
+    if isinstance(state, Tensor):
+        state = state.clone()
+        sound = bool(state.isfinite().all())
+    else:
+        sound = all(map(math.isfinite, state.flat)) if state.size < 10 else np.isfinite(state).all()
+    if not sound:
+        raise ValueError(f"{name} must be finite at the start, but it holds NaN or infinity.")
+    return state
+
+
+def undefined_part(past: Past) -> str:
+    """Words for where a history function is not finite, if there is such a place."""
+    gaps = np.flatnonzero(np.isnan(as_array(past.coef[:, 0])).reshape(len(past.coef), -1).any(1))
+    if not len(gaps):
+        return ""
+    first, last = past.table[[gaps[0], gaps[-1] + 1], LEFT]
+    return f"The history is NaN or infinite between t = {first:.6g} and {last:.6g}."
 
 
 def plain_past(history: Any, d: int, t0: float, reach: float, rtol: float) -> Past:
     """One history of an equation with d states, as NumPy arrays for a `Simulator`."""
     with torch.no_grad():
-        table, coef, start = as_past(history, t0, reach, rtol)
+        table, coef, start = History(history, t0, rtol).past(reach)
     if callable(history) or start.shape not in ((), (1,)):  # one number serves every state
         require_states(start.shape, d)
+    start = as_array(finite(start, "The history"))
     coef = as_array(coef).reshape(*coef.shape[:2], -1)
-    return Past(table, coef * np.ones(d), as_array(start).ravel() * np.ones(d))
+    return Past(table, coef * np.ones(d), start.ravel() * np.ones(d))
 
 
 def require_states(shape: Sequence[int], d: int) -> None:
@@ -68,42 +178,3 @@ def require_states(shape: Sequence[int], d: int) -> None:
             f"The history has the shape {tuple(shape)} at each time, but needs ({d},): one value "
             "for each state."
         )
-
-
-def require_finite(past: Past) -> Past:
-    """The same past, if it is finite."""
-    if not (past.start.isfinite().all() and past.coef.isfinite().all()):
-        raise ValueError("The history and x0 must be finite, but they hold NaN or infinity.")
-    return past
-
-
-def _continue(earlier: Solution, t0: float, reach: float, rtol: float, adaptive: bool) -> Past:
-    """An earlier solution as a history, with its own history before it."""
-    run = earlier.run
-    begin, rtol = run.span[0], max(rtol, run.settings.rtol)
-    run.require(np.array([t0]))
-    far = max(t0 - max(reach, 1e-6 * (t0 - begin)), begin)
-    past = None
-    if t0 > begin:
-        mesh, rough = run.mesh() if run.one_mesh else (np.linspace(far, t0, 9), np.zeros(9, bool))
-        inside = (mesh > far + 1e-9 * (t0 - far)) & (mesh < t0 - 1e-9 * (t0 - far))
-        knots = np.concatenate([[far], mesh[inside], [t0]])
-        if not run.one_mesh:
-            knots = find_knots(earlier, far, t0, 0.1 * rtol)
-        knots, level = (knots, SMOOTH) if run.settings.dt else follow_gradient(earlier, knots, rtol)
-        past = fit_quartics(earlier, knots, level if adaptive else SMOOTH, math.inf)
-        past.table[1:][np.isin(knots[1:], mesh[rough]), LEVEL] = min(level, 2)
-        past.table[-1, LEVEL] = 1
-        if t0 - reach > begin:
-            past.table[0, EARLIEST] = far - 1e-9 * reach
-            return past
-    before = run.past(max(reach - (t0 - begin), 0.0))
-    if past is None:
-        return before
-    past.table[0, LEVEL] = before.table[-1, LEVEL]
-    start = past.start
-    old = before.coef.to(start)
-    old = torch.cat([old, old.new_zeros(len(old), TERMS - old.shape[1], *old.shape[2:])], 1)
-    old = old.reshape(len(old), TERMS, *[1] * (start.ndim + 2 - old.ndim), *old.shape[2:])
-    coef = torch.cat([old.expand(-1, -1, *start.shape), past.coef])
-    return Past(np.vstack([before.table[:-1], past.table]), coef, start)

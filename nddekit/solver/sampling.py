@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from nddekit.arrays import as_array
-from nddekit.engine.tableaus import TERMS
-from nddekit.engine.work import SMOOTH
+from nddekit.backends.tensor.capture import Watcher
+from nddekit.engine.mesh import DETAIL, SMOOTH, TERMS
 from nddekit.models.pieces import POINTS, QUARTIC, Past
-
-from .capture import Watcher
 
 Function = Callable[[Tensor], Tensor]  # from n times to (n, *shape)
 
@@ -24,6 +22,7 @@ SCAN_POINTS = 4096
 SCAN_NUMBERS = 1_000_000
 FLOAT32_TOLERANCE = 1e-5  # the best that a function can do if it works in float32 inside
 ROUNDING_UNITS = 20  # how far rounding alone may put a quartic from the function
+JUMP_UNITS = 100  # and how far two quartics must be apart to make a jump
 GRADIENT_SLACK = 100  # the tolerance of the derivatives in the parameters, over rtol
 
 # From the values at all the points to the quartic's error at those that test it.
@@ -57,26 +56,43 @@ def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float)
     """
     values = _values(function, knots[:-1], knots[1:], POINTS[::2])
     shape = values.shape[2:]
-    defined = _defined(values)
-    if not defined.all():  # sample again without those pieces, or their NaN would reach a gradient
-        values = values.new_full(values.shape, math.nan)
-        if defined.any():
-            values[defined] = _values(
-                function, knots[:-1][defined], knots[1:][defined], POINTS[::2]
-            )
     values = values.reshape(len(values), TERMS, -1)
+    if not values.isfinite().all():
+        values = _around_gaps(function, knots, values)
     coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])
     coef = torch.cat([coef[:, :1] + values[:, :1], coef[:, 1:]], 1)
 
     levels = np.full(len(knots), level)
     terms = as_array(coef)
-    gap = abs(terms[:-1].sum(1) - terms[1:, 0])
-    size = abs(terms[defined, 0]).max(0, initial=0)
-    with np.errstate(invalid="ignore"):
-        jumps = (gap > max(rtol, 100 * torch.finfo(coef.dtype).eps) * size).any(1)
-    levels[1:-1][jumps | (defined[1:] != defined[:-1])] = 0
+    defined = np.isfinite(terms[:, 0])
+    levels[1:-1][(defined[1:] != defined[:-1]).any(1)] = 1
+    if rtol < math.inf:
+        gap = abs(terms[:-1].sum(1) - terms[1:, 0])
+        sizes = abs(terms).sum(1)
+        size = np.maximum(sizes[:-1], sizes[1:])
+        least = max(rtol, JUMP_UNITS * torch.finfo(coef.dtype).eps)
+        levels[1:-1][(gap > least * size).any(1)] = 0
     coef = coef.reshape(len(coef), TERMS, *shape)
-    return Past.between(knots, coef, coef[-1].sum(0), levels)
+    past = Past.between(knots, coef, coef[-1].sum(0), levels)
+    past.table[:-1, DETAIL] = np.diff(knots)
+    return past
+
+
+def _around_gaps(function: Function, knots: np.ndarray, values: Tensor) -> Tensor:
+    """The values (pieces, points, numbers) of a function that is not everywhere finite.
+
+    A sliver that holds the edge of its domain is constant. The pieces that it is defined on are
+    sampled again by themselves, or else a NaN would reach the gradient.
+    """
+    finite = values.isfinite()
+    values = values.detach().where(finite, math.nan).nanmean(1, keepdim=True).expand_as(values)
+    whole = finite.all(1)
+    sound = (whole.any(1) & (whole == finite.any(1)).all(1)).cpu().numpy()
+    values = values.clone()
+    if sound.any():
+        again = _values(function, knots[:-1][sound], knots[1:][sound], POINTS[::2])
+        values[sound] = again.reshape(len(again), TERMS, -1)
+    return values.where(values.isfinite(), math.nan)
 
 
 def follow_gradient(function: Function, knots: np.ndarray, rtol: float) -> tuple[np.ndarray, int]:
@@ -170,7 +186,7 @@ class _Scan:
         quartics = np.einsum("sr,srn->sn", powers, (QUARTIC @ values)[piece])
         # Between its test points a quartic may be a few times worse with nothing amiss.
         allowed = 10 * self.allowed(values, left, right, tolerance)[piece]
-        excess = (abs(quartics - self.values) - allowed).max(1)
+        excess = np.fmax.reduce(abs(quartics - self.values) - allowed, 1)
         missed = np.flatnonzero((excess > 0) & ((right - left)[piece] > 2 * self.sliver))
         missed = missed[np.argsort(-excess[missed])]
         _, furthest = np.unique(piece[missed], return_index=True)
@@ -191,12 +207,14 @@ def _split(scan: _Scan, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray
     jumps: list[float] = []
     while len(left) and len(knots) <= MAX_PIECES:
         values = scan.on_pieces(left, right, POINTS)
-        defined = np.isfinite(values).all(2)
+        finite = np.isfinite(values)
+        on_edge = (finite.any(1) & ~finite.all(1)).any(1)
         misses = abs(MISFIT @ values).max(1) > scan.allowed(values, left, right, tolerance)
-        bad = misses.any(1) | (defined.any(1) & ~defined.all(1))
+        bad = misses.any(1) | on_edge
         middle = (left + right) / 2
         narrow = right - left < scan.sliver
-        jumps.extend(middle[bad & narrow])
+        jumps.extend(middle[bad & narrow & ~on_edge])
+        jumps.extend([*left[narrow & on_edge], *right[narrow & on_edge]])
         split = bad & ~narrow
         knots = np.append(knots, middle[split])
         left, right = np.append(left[split], middle[split]), np.append(middle[split], right[split])

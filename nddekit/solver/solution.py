@@ -1,6 +1,5 @@
-"""What `solve` returns, and its one link to autograd."""
+"""What `solve` returns."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,92 +7,12 @@ import torch
 from torch import Tensor
 
 from nddekit.arrays import as_array, as_tensor
-from nddekit.engine.settings import Settings
-from nddekit.models.pieces import Past
 
-
-class Run:
-    """One solve on one of the engine's backends."""
-
-    span: tuple[float, float]
-    settings: Settings
-    inputs: Sequence[Tensor]  # what the solution depends on
-    one_mesh: bool
-    steps: int
-    evaluations: int
-    past: Callable[[float], Past]  # the history, for a given reach back from the initial time
-    pulled: tuple[np.ndarray, Tensor] | None = None  # the last backward pass's times and cotangents
-
-    def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
-        """x, or x', at the times."""
-        raise NotImplementedError
-
-    def gradients(self, times: np.ndarray, cotangents: Tensor) -> Sequence[Tensor | None]:
-        """The gradient of <cotangents, x(times)> for each of the inputs."""
-        raise NotImplementedError
-
-    def mesh(self) -> tuple[np.ndarray, np.ndarray]:
-        """The ends of the steps, and which of them are breakpoints."""
-        raise NotImplementedError
-
-    def costate(self, times: np.ndarray, cotangents: Tensor) -> Tensor:
-        """Sweep, and return the costate at the start of each step of the mesh that results."""
-        raise NotImplementedError
-
-    def require(self, times: np.ndarray) -> None:
-        """Raise unless the times are in the span."""
-        start, end = self.span
-        slack = 1e-7 * (end - start)  # for times that were rounded to float32
-        inside = (times >= start - slack) & (times <= end + slack)
-        if not inside.all():
-            raise ValueError(
-                f"The solution is known on [{start:g}, {end:g}], but was asked for at "
-                f"{times[np.argmin(inside)]:g}. Solve over a span that holds that time."
-            )
-
-    def sample(self, times: np.ndarray) -> Tensor:
-        """x at the times, in autograd's graph."""
-        if self.inputs and torch.is_grad_enabled():
-            return _Sample.apply(self, times, *self.inputs)
-        return self.values(times)
-
-
-class _Sample(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Run, times: np.ndarray, *inputs: Tensor) -> Tensor:
-        ctx.run, ctx.times = run, times
-        return run.values(times)
-
-    @staticmethod
-    def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        run = ctx.run
-        run.pulled = ctx.times, cotangents.detach()
-        gradients = run.gradients(*run.pulled)
-        if torch.is_grad_enabled():
-            gradients = [g if g is None else final(g, cotangents, *run.inputs) for g in gradients]
-        return None, None, *gradients
-
-
-class _Final(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, derivative: Tensor, *inputs: Tensor) -> Tensor:
-        return derivative.clone()
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> None:
-        raise NotImplementedError(
-            "Second derivatives of a solution are not supported, because breakpoints move with "
-            "the delay. Take finite differences of the gradient."
-        )
-
-
-def final(derivative: Tensor, *inputs: Tensor) -> Tensor:
-    """Mark a derivative as depending on the inputs in a way that autograd must not follow."""
-    return _Final.apply(derivative, *inputs)
+from .run import Run, final
 
 
 class Solution:
-    """The result of `solve`.
+    """The result of `solve`. A deep copy or a pickle of it has the values, and no gradients.
 
     Attributes
     ----------
@@ -102,8 +21,17 @@ class Solution:
     """
 
     def __init__(self, run: Run, times: np.ndarray) -> None:
-        self.run, self._times = run, times
+        self.run = run
+        self._times = times
         self.x = run.sample(times)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"run": self.run.detached(), "x": self.x.detach()}
+
+    def __copy__(self) -> "Solution":
+        twin = object.__new__(Solution)
+        vars(twin).update(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         start, end = self.run.span
@@ -127,12 +55,12 @@ class Solution:
     @property
     def steps(self) -> int:
         """The number of steps; for a batch of equations, the largest."""
-        return self.run.steps
+        return self.run.effort()[0]
 
     @property
     def evaluations(self) -> int:
         """The number of stages that the forward solve evaluated, rejected steps' too."""
-        return self.run.evaluations
+        return self.run.effort()[1]
 
     @property
     def mesh(self) -> Tensor:
@@ -169,11 +97,14 @@ class _Shift(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, s: Tensor, run: Run, times: np.ndarray) -> Tensor:
-        ctx.s, ctx.run, ctx.times = s, run, times
+        ctx.s = s
+        ctx.run = run
+        ctx.times = times
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        s, run = ctx.s, ctx.run
+        s = ctx.s
+        run = ctx.run
         slope = final(run.values(ctx.times, sloping=True).detach(), s, *run.inputs)
         return cotangents, (cotangents * slope).reshape(*s.shape, -1).sum(-1).to(s), None, None

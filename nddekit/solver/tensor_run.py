@@ -1,131 +1,53 @@
 """Solving an `nk.DDE`: the engine as ordinary Python, with autograd for the field alone."""
 
-import inspect
 import itertools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nddekit import errors
-from nddekit.arrays import as_tensor
+from nddekit.backends.tensor.adjoint import AutogradField
+from nddekit.backends.tensor.capture import Watcher
+from nddekit.backends.tensor.driver import differentiate, integrate, mesh_of
+from nddekit.backends.tensor.memory import make_work
+from nddekit.backends.tensor.rows import rows_like
 from nddekit.checks import check_output
-from nddekit.engine import work
-from nddekit.engine.adjoint import refine, sweep
-from nddekit.engine.forward import integrate
-from nddekit.engine.past import sample
-from nddekit.engine.settings import Settings, default_rtol
-from nddekit.engine.tensor_adjoint import AdjointWork
-from nddekit.engine.tensors import TensorWork
-from nddekit.models.dde import DDE
+from nddekit.engine import outcome
+from nddekit.engine.mesh import sample
+from nddekit.engine.problem import Wiring
+from nddekit.engine.settings import Settings
+from nddekit.engine.work import Work
 from nddekit.models.pieces import Past
 
-from .capture import Watcher, reads_first
-from .history import as_past, require_finite
-from .solution import Run
+from .field_problem import FieldProblem
+from .history import undefined_part
+from .run import Run
+from .stored_run import StoredRun
 
 MAX_STEPS = 100_000
 # The field's graphs are kept for the sweep while they fit in this many bytes. Otherwise the sweep
 # repeats each call, and memory holds only the steps. Images, where memory runs out first, get less.
-KEPT_BYTES, KEPT_IMAGE_BYTES = 256e6, 8e6
+KEPT_BYTES = 256e6
+KEPT_IMAGE_BYTES = 8e6
 BATCH_BYTES = 3e6  # of small calls that the sweep repeats as one batch, to suit a CPU's cache
+LEAST_BATCH = 16  # calls
+CHANGED = 1e-4  # a field whose value moves by this fraction is not the one that was solved
 
 
-class Problem:
-    """A field, its delays and its past, in one dtype and on one device."""
-
-    def __init__(
-        self, model: DDE, history: Any, x0: Any, t0: float, rtol: float | None, adaptive: bool
-    ) -> None:
-        self.function, self.history, self.x0, self.t0 = model.field, history, x0, t0
-        self.delays = model.delays.reshape(-1)
-        self.lags: list[float] = self.delays.tolist()
-        owner = getattr(model.field, "__self__", model.field)
-        weights = owner.parameters() if isinstance(owner, nn.Module) else ()
-        self.like = max(weights, key=Tensor.numel, default=None)
-        self.rtol, self.adaptive = rtol or default_rtol(0.0), adaptive
-        self.used = self.past(max([0.0, *(lag for lag in self.lags if lag < np.inf)]))
-        start = self.used.start
-        if start.dtype not in (torch.float32, torch.float64):
-            raise TypeError(f"The history is {start.dtype}. The solver needs float32 or float64.")
-        if not start.numel():
-            raise ValueError(f"The history has the shape {tuple(start.shape)}, so it is empty.")
-        require_finite(self.used)
-        self.shape, self.dtype = start.shape, start.dtype
-
-    def past(self, reach: float) -> Past:
-        """The history. A tensor sets the dtype and device; anything else follows the field's."""
-        device = "cpu" if self.like is None else self.like.device
-        past = as_past(self.history, self.t0, reach, self.rtol, device, self.adaptive)
-        tensors = [x for x in (self.history, self.x0) if isinstance(x, Tensor)]
-        like = next(
-            (x for x in (*tensors, self.like) if x is not None and x.is_floating_point()),
-            past.start,
-        )
-        coef, start = past.coef.to(like), past.start.to(like)
-        if self.x0 is None:
-            return Past(past.table, coef, start)
-        x0 = as_tensor(self.x0, "x0").to(like)
-        try:
-            shape = torch.broadcast_shapes(x0.shape, start.shape)
-        except RuntimeError:
-            shapes = f"{tuple(x0.shape)} and the history {tuple(start.shape)}"
-            raise ValueError(f"x0 has the shape {shapes}. They must match.") from None
-        coef = coef.reshape(*coef.shape[:2], *[1] * (len(shape) - start.ndim), *start.shape)
-        return Past(past.table, coef.expand(-1, -1, *shape), start).jumping_to(x0.expand(shape))
-
-    def reads_time(self) -> bool:
-        """Whether the field depends on t itself."""
-        z = [self.used.start.detach().clone() for _ in range(1 + len(self.lags))]
-        return reads_first(self.field, z[0].new_tensor(self.t0), *z)
-
-    def field(self, t: Tensor, *z: Tensor) -> Tensor:
-        """The user's field, with its result checked."""
-        try:
-            value = self.function(t, *z)
-        except TypeError as error:
-            try:
-                inspect.signature(getattr(self.function, "forward", self.function)).bind(t, *z)
-            except TypeError:
-                raise TypeError(
-                    f"With {len(z) - 1} delay(s) the field must take {len(z) + 1} arguments: "
-                    "t, x, and one delayed state for each delay."
-                ) from error
-            raise
-        if not isinstance(value, Tensor):
-            raise TypeError(f"The field must return a tensor, but it returned {value!r:.60}.")
-        if value.shape != self.shape:
-            if value.numel() != 1 or self.shape.numel() != 1:
-                raise ValueError(
-                    f"The field returned the shape {tuple(value.shape)} for a state of shape "
-                    f"{tuple(self.shape)}. They must match: check the history's shape too."
-                )
-            value = value.reshape(self.shape)
-        return value if value.dtype is self.dtype else value.to(self.dtype)
-
-
-def advance(w: TensorWork, stops: np.ndarray, name: Callable[[int], str]) -> None:
-    """Integrate, or raise."""
-    w.stops = len(stops)
-    w.stop.update(enumerate(stops.tolist()))
-    if w.device.type == "cpu":
-        w.room = min(w.room, int(work.MEMORY / (5 * w.dtype.itemsize * w.length)))
-    with np.errstate(all="ignore"):
-        integrate(w)
-    check(w, name)
-
-
-def check(w: TensorWork, name: Callable[[int], str]) -> None:
-    """Raise or warn, if the status calls for it."""
-    if w.status == work.UNRESOLVED:
+def check(w: Work, name: Callable[[int], str], past: Past) -> None:
+    """Raise or warn, if the status calls for it. `name` says how to refer to a lookup."""
+    status = w.outcome.status
+    culprit = w.outcome.culprit
+    if status == outcome.UNRESOLVED:
         warnings.warn(errors.UNRESOLVED, RuntimeWarning, stacklevel=2)
-    elif w.status != work.OK:
-        grew = errors.grew(w.peak, abs(w.initial[0]).max().item(), w.time - w.start)
-        blamed = name(w.culprit) if w.culprit >= 0 and w.lookups else ""
-        raise errors.failure(w.status, w.time, grew, blamed, w.lag[w.culprit], w.max_steps, ())
+    elif status != outcome.OK:
+        blamed = "" if culprit == outcome.NO_LOOKUP else name(culprit)
+        lag = w.lookups.lag[culprit]
+        limit = w.options.max_steps
+        raise errors.failure(status, w.mesh.time, blamed, lag, limit, undefined_part(past))
 
 
 def delay_name(j: int) -> str:
@@ -133,113 +55,131 @@ def delay_name(j: int) -> str:
     return f"x(t - delays[{j}])"
 
 
-def mesh_of(w: TensorWork) -> tuple[np.ndarray, np.ndarray]:
-    """See `Run.mesh`."""
-    nodes = range(w.first, w.count + 1)
-    return np.array([w.left[n] for n in nodes]), np.array([w.rough[n] > 0 for n in nodes])
-
-
 class TensorRun(Run):
     """A solve that keeps its steps for the adjoint sweep."""
 
-    one_mesh = True
-
     def __init__(
-        self, problem: Problem, span: tuple[float, float], settings: Settings, stops: np.ndarray
+        self, given: FieldProblem, span: tuple[float, float], settings: Settings, stops: np.ndarray
     ) -> None:
-        self.problem, self.span, self.settings, self.past = problem, span, settings, problem.past
-        past = problem.used
-        w = self.w = AdjointWork(settings, span, past.start.detach().clone(), problem.lags)
-        coef = past.coef.detach().clone(memory_format=torch.contiguous_format)
-        w.give(past.table, list(w.row(coef).reshape(*coef.shape[:2], -1)))
-        w.taped, w.learning = torch.is_grad_enabled(), problem.delays.requires_grad
-        self.watcher = Watcher(problem.field)
-        w.call, w.leaves = self._first_call if w.taped else problem.field, self.watcher.leaves
-        advance(w, stops, delay_name)
-        self.steps, self.evaluations = w.count - w.first, w.evaluations
-        self.tensors = [problem.delays, past.start, past.coef, *self.watcher.originals]
-        self.wanted = [bool(w.taped) and x.requires_grad for x in self.tensors]
+        self.given = given
+        self.span = span
+        self.settings = settings
+        self.watcher = Watcher(given.field)
+        self.rows = rows_like(given.used.start)
+        field = self.field = AutogradField(self.rows, given.lags, 1 if settings.options.dt else 2)
+        field.taped = torch.is_grad_enabled()
+        field.learning = given.delays.requires_grad
+        field.function = self._first_call if field.taped else given.field
+        field.leaves = self.watcher.leaves
+
+        wiring = Wiring.of_delays(len(given.lags))
+        w = self.w = make_work(given.packed(settings, span, stops), wiring, self.rows, field)
+        w.sweep.taped = field.taped
+        integrate(w)
+        check(w, delay_name, given.used)
+        self._effort = w.mesh.count - w.mesh.first, w.outcome.evaluations
+
+        self.tensors = [given.delays, given.used.start, given.used.coef, *self.watcher.originals]
+        self.wanted = [field.taped and x.requires_grad for x in self.tensors]
         self.inputs = list(itertools.compress(self.tensors, self.wanted))
         if not self.inputs:
-            w.forgetful, w.graphs = 1, {}
+            field.forgetful = True
+            field.calls.clear()
 
     def _first_call(self, *args: Tensor) -> Tensor:
         """Learn what kind of field this is, and so whether to keep its graphs."""
-        w, watcher = self.w, self.watcher
+        watcher = self.watcher
+        field = self.field
+        dt = self.settings.options.dt
         value = watcher(*args)
-        if watcher.random and not w.dt:
+        if watcher.random and not dt:
             raise ValueError(
                 "The field draws random numbers, as dropout does, so its error cannot be "
                 "controlled. Call eval() on it, or take fixed steps with method='rk4' and dt."
             )
         self.witness = args, value.detach().clone()
-        w.call, w.cornered = watcher, watcher.cornered
+        field.function = watcher
+        self.w.accuracy.cornered = watcher.cornered
         if not (watcher.random or watcher.stateful):  # then a call can be repeated
-            w.keeps = (KEPT_BYTES if len(w.shape) < 3 else KEPT_IMAGE_BYTES) / watcher.bytes
-            w.forgetful = w.dt > 0 and (w.end - w.start) / w.dt * w.stages > w.keeps
+            room = KEPT_BYTES if len(self.rows.shape) < 3 else KEPT_IMAGE_BYTES
+            field.keeps = room / watcher.bytes
+            if dt:
+                calls = (self.span[1] - self.span[0]) / dt * self.w.method.stages
+                field.forgetful = calls > field.keeps
         return value
 
     def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
-        w = self.w
-        check_output(len(times) * w.length)
-        out, w.sloping = w.zeros((len(times), w.length)), sloping
-        sample(w, times.tolist(), out)
-        shaped = out.reshape(len(times), *w.shape)
-        return torch.from_numpy(shaped) if w.xp is np else shaped.detach()
+        check_output(len(times) * self.rows.states)
+        out = self.rows.zeros(len(times), self.rows.states)
+        sample(self.w, times.tolist(), out, sloping)
+        return torch.as_tensor(out.reshape(len(times), *self.rows.shape)).detach()
 
     def _sweep(self, times: np.ndarray, cotangents: Tensor) -> None:
-        w = self.w
-        rows = w.zeros((len(times), w.lanes * w.length))
-        rows[:, : w.length] = w.row(cotangents).reshape(len(times), w.length)
-        w.call, w.status, w.rounds = self._call_again, work.OK, 0
-        small = self.watcher.bytes < BATCH_BYTES / 16 and not w.forgetful
-        w.deferred = [] if w.dt and w.leaves and small and self.watcher.plain else None
-        with torch.enable_grad(), np.errstate(all="ignore"):
-            while w.status == work.OK and refine(w, sweep(w, times.tolist(), rows)):
-                integrate(w)
-            calls, size = w.deferred or [], int(BATCH_BYTES / max(self.watcher.bytes, 1))
-            for first in range(0, len(calls), size or 1):
-                w.settle_up(self.problem.field, calls[first : first + size])
-        w.call, w.deferred = self.watcher, None
-        if w.forgetful:
-            w.graphs.clear()
-        check(w, delay_name)
+        field = self.field
+        watcher = self.watcher
+        states = self.rows.states
+        pushes = self.rows.zeros(len(times), field.sweep_lanes * states)
+        pushes[:, :states] = -self.rows.row(cotangents).reshape(len(times), states)
+        field.function = self._call_again
+        self.w.outcome.status = outcome.OK
+        batch = int(BATCH_BYTES / max(watcher.bytes, 1))
+        batchable = batch >= LEAST_BATCH and watcher.plain and not field.forgetful
+        field.deferred = [] if self.settings.options.dt and field.leaves and batchable else None
+        with torch.enable_grad():
+            differentiate(self.w, times, pushes)
+            calls = field.deferred or []
+            for first in range(0, len(calls), batch or 1):
+                field.settle_up(self.given.field, calls[first : first + batch])
+        field.function = watcher
+        field.deferred = None
+        if field.forgetful:
+            field.calls.clear()
+        check(self.w, delay_name, self.given.used)
 
     def _call_again(self, *args: Tensor) -> Tensor:
         """Before the sweep's first new call, check that the field is the one that was solved."""
         first, before = self.witness
         now = self.watcher(*first)
-        if len(self.watcher.originals) != len(self.tensors) - 3 or (
-            not self.watcher.stateful and (now - before).abs().max() > 1e-4 * before.abs().max()
-        ):
+        new_tensors = len(self.watcher.originals) != len(self.tensors) - 3
+        moved = (now - before).abs().max() > CHANGED * before.abs().max()
+        if new_tensors or (moved and not self.watcher.stateful):
             raise RuntimeError(
                 "The field has changed since the solve, or is random. Call backward() before "
                 "changing its parameters, or use gradient='backprop'."
             )
-        self.w.call = self.watcher
+        self.field.function = self.watcher
         return self.watcher(*args)
 
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
         self._sweep(times, cotangents)
-        w, (delays, _, coef, *_) = self.w, self.tensors
-        pieces = [
-            w.bar[piece][: coef.shape[1], : w.length]
-            for piece in range(w.first if coef.requires_grad else 0)
-        ]
-        parts = [
-            torch.as_tensor(w.lag_gradient[:, 0]).to(delays),
-            w.state(w.costate[0, : w.length]),
-            torch.as_tensor(w.xp.stack(pieces)).reshape(coef.shape) if pieces else coef,
-            *w.gradient[0],
-        ]
+        rows = self.rows
+        sweep = self.w.sweep
+        delays, _, coef, *_ = self.tensors
+        by_delays = torch.as_tensor(self.field.lag_gradient[:, 0]).to(delays)
+        by_start = -rows.state(sweep.lam[0, : rows.states])
+        by_history = coef
+        if coef.requires_grad:
+            pieces = [sweep.advanced[n][: coef.shape[1], : rows.states] for n in range(len(coef))]
+            by_history = -torch.as_tensor(rows.xp.stack(pieces)).reshape(coef.shape)
+        parts = [by_delays, by_start, by_history, *self.field.gradient[0]]
         return list(itertools.compress(parts, self.wanted))
+
+    def costate(self, times: np.ndarray, cotangents: Tensor) -> Tensor:
+        w = self.w
+        w.sweep.tracing = 1
+        self._sweep(times, cotangents)
+        w.sweep.tracing = 0
+        lam = [w.sweep.trace[n][: self.rows.states] for n in range(w.mesh.first, w.mesh.count)]
+        return -torch.stack([*map(self.rows.state, lam)])
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         return mesh_of(self.w)
 
-    def costate(self, times: np.ndarray, cotangents: Tensor) -> Tensor:
-        w = self.w
-        w.tracing = 1
-        self._sweep(times, cotangents)
-        w.tracing = 0
-        return torch.stack([w.state(w.trace[n][: w.length]) for n in range(w.first, w.count)])
+    def effort(self) -> tuple[int, int]:
+        return self._effort
+
+    def past(self, reach: float) -> Past:
+        return self.given.start.past(reach)
+
+    def detached(self) -> Run:
+        return StoredRun(self, self.w, self.given.start)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nddekit.checks import grid
-from nddekit.engine.work import SMOOTH
+from nddekit.engine.mesh import SMOOTH
 from nddekit.errors import SolveError
 from nddekit.models.pieces import Past
 from nddekit.progress import progress

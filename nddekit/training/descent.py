@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nddekit.backends.tensor.capture import leaf_nodes
 from nddekit.checks import held
 from nddekit.errors import SolveError
 from nddekit.models.equation import EquationModel
 from nddekit.progress import progress
-from nddekit.solver.capture import leaf_nodes
 
 from . import parameters
 from .objective import Loss, Objective

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .torch_internals import has_hooks, leaf_of, version
+
 _CORNERED = ["relu", "leaky_relu", "prelu", "relu6", "hardtanh", "abs", "where", "max", "min"]
 _CORNERED += ["maximum", "minimum", "clamp", "clamp_min", "clamp_max", "clip"]
-_Leaf = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class _Substitute(TorchFunctionMode):
@@ -38,7 +39,7 @@ class _Survey(_Substitute):
 
     def note(self, x: Tensor) -> Tensor:
         if id(x) not in self.made:
-            self.given.setdefault(id(x), (x, _version(x)))
+            self.given.setdefault(id(x), (x, version(x)))
         return x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,10 +49,6 @@ class _Survey(_Substitute):
             if isinstance(x, Tensor) and id(x) not in self.given:
                 self.made[id(x)] = x
         return result
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def reads_first(function: Callable[..., Tensor], *args: Tensor) -> bool:
@@ -72,9 +69,9 @@ def leaf_nodes(result: Tensor, args: Sequence[Tensor] = (), known: Container = (
             if node in known or node in seen:
                 continue
             seen.add(node)
-            if type(node) is not _Leaf:
+            if (leaf := leaf_of(node)) is None:
                 stack.append(node)
-            elif id(node.variable) not in map(id, args):
+            elif id(leaf) not in map(id, args):
                 found.append(node)
     return found
 
@@ -136,10 +133,10 @@ class Watcher:
             self.function(*args).clone()
         self.bytes = 2000 + sum(1000 + x.numel() * x.element_size() for x in survey.made.values())
         self.cornered |= not survey.names.isdisjoint(_CORNERED)
-        self.stateful |= any(_version(x) != old for x, old in survey.given.values())
+        self.stateful |= any(version(x) != old for x, old in survey.given.values())
         known = {*self._stand_ins, *map(id, self.originals), *map(id, args)}
         outside = [x for key, (x, _) in survey.given.items() if key not in known]
-        new = [x for x in outside if x.grad_fn or x._backward_hooks]
+        new = [x for x in outside if x.grad_fn or has_hooks(x)]
         if new:
             self._stand_ins |= {id(x): (x, x.detach().requires_grad_()) for x in new}
             _rewind(before, device)

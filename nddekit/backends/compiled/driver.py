@@ -1,0 +1,239 @@
+"""Running a batch of problems through the kernel: its memory, its threads, and interrupts."""
+
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nddekit.engine.methods import METHODS
+from nddekit.engine.outcome import FULL
+from nddekit.engine.problem import Problem, Wiring
+from nddekit.engine.settings import Settings
+from nddekit.engine.tolerance import limits_of
+from nddekit.engine.work import MEMORY, sizes
+
+from .jobs import COLUMNS, DIFFERENTIATE, SOLVE, Gradients
+from .memory import WORD, Memory, array_shapes
+
+SMALL_MEMORY = 8e6  # bytes: a solve that fits is brief enough to run on the calling thread
+MEMORY_GROWTH = 32
+LEAST_ROOM = 100  # steps
+BUDGET = 3000  # steps, about a millisecond's worth, after which a batch is spread over threads
+NO_BUDGET = 2**62
+NO_TIMES = np.empty(0)
+NO_GRADIENTS: Any = (np.empty((0, 0, 0, 0)),) * 4
+
+
+@functools.cache
+def kernel() -> Callable[..., int]:
+    """The compiled engine. Numba is not imported until it is first needed."""
+    from .kernel import compile_kernel
+
+    return compile_kernel()
+
+
+def thread_count() -> int:
+    """How many threads a batch may use, which NUMBA_NUM_THREADS limits."""
+    import numba
+
+    return numba.config.NUMBA_NUM_THREADS
+
+
+class Steps(NamedTuple):
+    """One member's steps, copied out of its `Mesh`."""
+
+    table: np.ndarray  # the first two columns of a table of pieces: left, and width
+    coef: np.ndarray
+    rough: np.ndarray
+    end: float
+    lam: np.ndarray  # λ at the start of each step, if there was a sweep
+
+
+@dataclass
+class Program:
+    """A model as machine code; see `memory.ModelField`. It keeps idle workspaces for reuse."""
+
+    function: Any  # which has an address, and keeps the code alive
+    states: int
+    parameters: int
+    wiring: Wiring
+    job_start: np.ndarray
+    entries: np.ndarray
+    gauge_kinds: list[int]
+    idle: dict[tuple[str, int, bool], list["Workspace"]] = field(default_factory=dict)
+
+
+class Workspace(Memory):
+    """Memory for one member at a time, with room for as many steps as fit in `memory` bytes."""
+
+    def __init__(
+        self, program: Program, method: str, lanes: int, taped: bool, given: int, memory: float
+    ) -> None:
+        lookups = len(program.wiring.source)
+        gauges = len(program.gauge_kinds)
+
+        def all_sizes(pieces: int) -> dict[str, int]:
+            counts = program.states, lanes, lookups, gauges, program.parameters
+            return sizes(METHODS[method], *counts, pieces, taped) | {
+                "parameters": max(program.parameters, 1),
+                "nonzeros": max(len(program.entries), 1),
+                "jobs": len(program.job_start),
+            }
+
+        room = max(int(memory / (_bytes(all_sizes(2)) - _bytes(all_sizes(1)))), LEAST_ROOM)
+        super().__init__(all_sizes(given + lookups + room + 4))
+        self.memory = memory
+        self.given = given
+        self.settings: Settings | None = None
+        self.write("mesh", room=room)
+        self.write("rows", states=program.states)
+        self.write("method", **vars(METHODS[method]))
+        self.write("lookups", count=lookups, **program.wiring._asdict())
+        self.write("gauges", kind=program.gauge_kinds)
+        self.write("tolerance", **limits_of(np.finfo(np.float64)))
+        self.write("sweep", taped=taped)
+        self.write(
+            "field",
+            function=program.function.address,
+            states=program.states,
+            lanes=lanes,
+            carrying=lanes > 1,
+            learning=True,
+            linearising=taped or lanes > 1,
+            gauges=gauges,
+            gauge_job=1 + lookups,
+            groups=program.parameters,
+            job_start=program.job_start,
+            entries=program.entries,
+        )
+
+    def apply(self, settings: Settings) -> None:
+        """Take on a solve's settings."""
+        self.settings = settings
+        self.write("options", **vars(settings.options))
+        self.arrays["tolerance", "atol"][:] = settings.atol
+
+
+def _bytes(all_sizes: dict[str, int]) -> int:
+    return WORD * sum(math.prod(shape) for _, shape in array_shapes(all_sizes).values())
+
+
+@dataclass
+class Batch:
+    """A problem and its program. With `seeds`, the parameters' tangents, it has further lanes."""
+
+    program: Program
+    problem: Problem
+    seeds: np.ndarray | None = None
+    tangent_rtol: float = 0.0
+
+    def run(
+        self, job: int, times: np.ndarray, values: np.ndarray, gradients: Gradients = NO_GRADIENTS
+    ) -> np.ndarray:
+        """Do a job of the kernel for every member, and return their reports."""
+        size = values.shape[1]
+        report = np.empty((size, COLUMNS))
+        arguments = (*self.problem[1:], times, values, report, gradients)
+        w = self._workspace(job)
+        done = kernel()(w.address, job, 0, size, BUDGET, *arguments)
+        self._idle(job).append(w)
+        if done < size:
+            self._spread(job, range(done, size, max(done, 1)), arguments)
+        return report
+
+    def steps(
+        self, member: int, times: np.ndarray = NO_TIMES, pushes: np.ndarray | None = None
+    ) -> Steps:
+        """Solve one member, and sweep it too if there are pushes."""
+        job = SOLVE if pushes is None else DIFFERENTIATE
+        values = np.empty((0, member + 1, self.program.states)) if pushes is None else pushes
+        size = values.shape[1]
+        columns = max(self.program.parameters, self.program.states)
+        unwanted = tuple(np.empty((pieces, 1, size, columns)) for pieces in (1, 1, 0, 0))
+        arguments = (*self.problem[1:], times, values, np.empty((size, COLUMNS)), unwanted)
+        w = self._workspace(job)
+        while True:
+            w.write("sweep", tracing=job == DIFFERENTIATE)
+            kernel()(w.address, job, member, member + 1, NO_BUDGET, *arguments)
+            w.write("sweep", tracing=False)
+            if w.work.outcome.status != FULL or w.memory >= MEMORY:
+                break
+            w = self._workspace(job, MEMORY_GROWTH * w.memory)
+        steps = slice(w.work.mesh.first, w.work.mesh.count)
+        found = Steps(
+            table=np.column_stack([w.arrays["mesh", name][steps] for name in ("left", "width")]),
+            coef=w.arrays["mesh", "coef"][steps].copy(),
+            rough=w.arrays["mesh", "rough"][steps].copy(),
+            end=w.work.mesh.time,
+            lam=w.arrays["sweep", "trace"][steps].copy(),
+        )
+        if w.memory == SMALL_MEMORY:
+            self._idle(job).append(w)
+        return found
+
+    def _lanes(self) -> int:
+        return 1 if self.seeds is None else 1 + len(self.seeds)
+
+    def _idle(self, job: int) -> list[Workspace]:
+        key = self.problem.settings.method, self._lanes(), job == DIFFERENTIATE
+        return self.program.idle.setdefault(key, [])
+
+    def _workspace(self, job: int, memory: float = SMALL_MEMORY) -> Workspace:
+        """Memory that is set up for this batch, and that no other thread holds."""
+        problem = self.problem
+        given = len(problem.input_table) + len(problem.history_table) + len(problem.stops)
+        try:
+            w = self._idle(job).pop() if memory == SMALL_MEMORY else None
+        except IndexError:
+            w = None
+        if w is None or w.given < given:
+            kind = problem.settings.method, self._lanes(), job == DIFFERENTIATE
+            w = Workspace(self.program, *kind, 2 * given, memory)
+        if w.settings is not problem.settings:
+            w.apply(problem.settings)
+        if self.seeds is not None:
+            w.arrays["field", "seeds"][:-1, : self.program.parameters] = self.seeds
+            w.work.tolerance.tangent_rtol = self.tangent_rtol
+        return w
+
+    def _spread(self, job: int, chunks: range, arguments: tuple[Any, ...]) -> None:
+        """Run the rest on threads, which leaves this one free to hear an interrupt.
+
+        The workspaces are kept for reuse only if all went well, so a halted one is never met again.
+        """
+        claims = itertools.count()
+        halted = threading.Event()
+        threads = min(thread_count(), len(chunks))
+        spaces = [self._workspace(job) for _ in range(threads)]
+
+        def work(thread: int) -> None:
+            while (claim := next(claims)) < len(chunks) and not halted.is_set():
+                member = chunks[claim]
+                stop = min(member + chunks.step, chunks.stop)
+                while member < stop and not halted.is_set():
+                    w = spaces[thread]
+                    member = kernel()(w.address, job, member, stop, NO_BUDGET, *arguments)
+                    if member < stop and w.work.outcome.status == FULL and w.memory < MEMORY:
+                        spaces[thread] = self._workspace(job, MEMORY_GROWTH * w.memory)
+                    elif member < stop:
+                        member += 1
+
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                futures = [pool.submit(work, thread) for thread in range(threads)]
+                while wait(futures, timeout=0.1).not_done:
+                    pass
+            except BaseException:
+                halted.set()
+                for w in spaces:
+                    w.work.outcome.halt = 1
+                raise
+        for future in futures:
+            future.result()
+        self._idle(job).extend(w for w in spaces if w.memory == SMALL_MEMORY)

@@ -1,0 +1,109 @@
+"""The methods of `engine.primitives.Field`, for a model with a stored, sparse Jacobian.
+
+Job 0 of the model's C function is f, and job 1 + j is α_j.
+"""
+
+from nddekit.engine.primitives import SCRATCH_SLOT, Bank, Floats
+
+from .jit import inlined
+from .memory import ModelField
+from .numba_internals import call_model
+
+
+@inlined
+def _run(field: ModelField, job: int, slot: int, t: float, z: Bank, values: Floats) -> None:
+    tape = field.tape[slot * field.linearising]
+    arguments = job, field.linearising, t, z, z.shape[1], field.params, values, tape
+    call_model(field.function, arguments)
+
+
+@inlined
+def _push(field: ModelField, slot: int, entry: int, lane: int, z: Bank) -> float:
+    """One entry of a Jacobian, times the tangent of its argument."""
+    row = field.entries[entry, 1]
+    column = field.entries[entry, 2]
+    tangent = field.seeds[lane - 1, column] if row < 0 else z[row, lane * field.states + column]
+    return field.tape[slot, entry] * tangent if tangent != 0 else 0.0
+
+
+@inlined
+def _pull(field: ModelField, slot: int, entry: int, lane: int, lam: float, lam_z: Bank) -> None:
+    """Transpose `_push`."""
+    row = field.entries[entry, 1]
+    column = field.entries[entry, 2]
+    term = field.tape[slot, entry] * lam if lam != 0 else 0.0
+    if row < 0:
+        field.gradient[lane, column] -= term
+    else:
+        lam_z[row, lane * field.states + column] += term
+
+
+def evaluate(field: ModelField, slot: int, t: float, z: Bank, h: float, out: Bank, i: int) -> None:
+    d = field.states
+    _run(field, 0, slot, t, z, field.values)
+    for column in range(d):
+        out[i, column] = h * field.values[column]
+    for lane in range(1, field.lanes):
+        for column in range(d):
+            out[i, lane * d + column] = 0.0
+        for entry in range(field.job_start[1]):
+            out[i, lane * d + field.entries[entry, 0]] += h * _push(field, slot, entry, lane, z)
+
+
+def pull(field: ModelField, slot: int, h: float, lam: Bank, i: int, lam_z: Bank) -> None:
+    for number in range(lam_z.size):
+        lam_z.flat[number] = 0.0
+    for entry in range(field.job_start[1]):
+        for lane in range(2):
+            column = lane * field.states + field.entries[entry, 0]
+            _pull(field, slot, entry, lane, h * lam[i, column], lam_z)
+
+
+def repeat(field: ModelField, begin: bool) -> None:
+    """The tape holds every record, so no step is ever repeated."""
+
+
+def when(field: ModelField, slot: int, j: int, t: float, z: Bank) -> float:
+    _run(field, 1 + j, slot, t, z, field.values)
+    return field.values[0]
+
+
+def drift(
+    field: ModelField, slot: int, j: int, z: Bank, out: Bank, i: int, slope: Bank, r: int
+) -> None:
+    for lane in range(1, field.lanes):
+        shift = 0.0
+        for entry in range(field.job_start[1 + j], field.job_start[2 + j]):
+            shift += _push(field, slot, entry, lane, z)
+        if shift != 0:
+            for column in range(field.states):
+                out[i, lane * field.states + column] += shift * slope[r, column]
+
+
+def undrift(
+    field: ModelField, slot: int, j: int, lam: Bank, i: int, slope: Bank, r: int, lam_z: Bank
+) -> None:
+    for lane in range(2):
+        product = 0.0
+        for column in range(field.states):
+            if lam[i, lane * field.states + column] != 0:  # else the slope may be undefined
+                product += lam[i, lane * field.states + column] * slope[r, column]
+        for entry in range(field.job_start[1 + j], field.job_start[2 + j]):
+            _pull(field, slot, entry, lane, product, lam_z)
+
+
+def read_gauges(field: ModelField, t: float, z: Bank, values: Floats) -> None:
+    _run(field, field.gauge_job, SCRATCH_SLOT, t, z, values)
+
+
+def restart(field: ModelField, unit: Floats) -> None:
+    for p in range(field.groups):
+        field.gradient[0, p] = 0.0
+        field.gradient[1, p] = 0.0
+        unit[p] = 1.0 / max(abs(field.params[p]), 1.0)
+
+
+def measure(field: ModelField, size: Floats, error: Floats) -> None:
+    for p in range(field.groups):
+        size[p] = abs(field.gradient[0, p])
+        error[p] = abs(field.gradient[1, p])

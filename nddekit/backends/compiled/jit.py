@@ -1,0 +1,32 @@
+"""The options with which Numba compiles the engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba.extending import register_jitable
+
+from nddekit.engine.primitives import Function
+
+from .numba_internals import NO_ALLOCATION
+
+JIT: dict[str, Any] = {"error_model": "numpy", **NO_ALLOCATION}
+
+
+def shared(function: Function) -> Function:
+    """Let compiled code call a plain Python function."""
+    return register_jitable(**JIT, forceinline=hasattr(function, "inline"))(function)
+
+
+def inlined(function: Function) -> Function:
+    """Like `shared`, for the innermost helpers."""
+    return register_jitable(**JIT, forceinline=True)(function)
+
+
+def cached(function: Callable[..., Any], signatures: Any, **options: Any) -> Callable[..., Any]:
+    """Compile a function now, or load it from Numba's cache on disk."""
+    try:
+        return numba.njit(signatures, cache=True, **JIT, **options)(function)
+    except RuntimeError as error:
+        error.add_note("If no folder is writable, set NUMBA_CACHE_DIR to one before Python starts.")
+        raise

@@ -1,0 +1,1 @@
+"""The engine as ordinary Python over tensors, for a field that is written in PyTorch."""

@@ -1,0 +1,158 @@
+"""A PyTorch field with constant delays, whose transpose comes from autograd."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.engine.primitives import Bank, Field, Floats
+
+from .rows import TensorRows
+from .torch_internals import add_each, magnitudes, pull
+
+BATCH_ROUNDING = 100  # rounding units by which a batched call may differ from the single ones
+
+
+class Call(NamedTuple):
+    """One evaluation, with its graph."""
+
+    value: Tensor
+    time: Tensor
+    z: list[Tensor]
+
+
+class AutogradField(Field):
+    """`function(t, *z)` is f, and `leaves` lists the tensors that it has been seen to use."""
+
+    function: Callable[..., Tensor]
+    lanes = 1
+    carrying = False
+    gauges = 0
+
+    def __init__(self, rows: TensorRows, lags: Sequence[float], sweep_lanes: int) -> None:
+        self.rows = rows
+        self.lags = lags
+        self.sweep_lanes = sweep_lanes
+        self.leaves: list[Tensor] = []
+        self.taped = False
+        self.calls: dict[int, Call] = {}  # by slot
+        self.keeps = math.inf  # calls; if there would be more, the sweep must repeat them
+        self.forgetful = False
+        self.repeating = False
+        self.deferred: list[tuple[Tensor, ...]] | None = None  # see `settle_up`
+
+    def when(self, slot: int, j: int, t: float, z: Bank) -> float:
+        return t - self.lags[j]
+
+    def evaluate(self, slot: int, t: float, z: Bank, h: float, out: Bank, i: int) -> None:
+        rows = self.rows
+        if rows.xp is np:
+            states = [torch.from_numpy(row.reshape(rows.shape).copy()) for row in z]
+            time = torch.from_numpy(np.array(t))
+        else:
+            states = [rows.state(row).clone() for row in z]
+            time = torch.scalar_tensor(t, dtype=torch.float64, device=rows.device)
+        if self.taped:
+            for state in states:
+                state.requires_grad = True
+        value = self.function(time, *states)
+        if self.taped:
+            self._keep(slot, Call(value, time, states))
+        out[i] = h * rows.row(value)
+
+    def _keep(self, slot: int, call: Call) -> None:
+        if len(self.calls) > self.keeps and not self.forgetful:
+            self.forgetful = True
+            self.calls.clear()
+        if self.repeating or not self.forgetful:
+            self.calls[slot] = call
+
+    def repeat(self, begin: bool) -> None:
+        if begin:
+            self.calls.clear()
+        self.repeating = begin
+
+    def restart(self, unit: Floats) -> None:
+        lanes = range(self.sweep_lanes)
+        self.gradient = [[torch.zeros_like(leaf) for leaf in self.leaves] for _ in lanes]
+        self.lag_gradient = self.rows.zeros(len(self.lags), self.sweep_lanes)
+        self.groups = len(self.leaves) + len(self.lags)
+        length = self.rows.states
+        self._lam = self.rows.zeros(self.sweep_lanes * length)
+        self._columns = [slice(lane * length, (lane + 1) * length) for lane in lanes]
+        self._lams = [self.rows.state(self._lam[columns]) for columns in self._columns]
+        self._one = torch.ones_like(self._lams[0])
+        if self.sweep_lanes > 1:
+            sizes = magnitudes([leaf.detach() for leaf in self.leaves])
+            for g, size in enumerate([*sizes, *self.lags]):
+                unit[g] = 1 / max(size, 1.0)
+
+    def pull(self, slot: int, h: float, lam: Bank, i: int, lam_z: Bank) -> None:
+        value, time, z = self.calls[slot]
+        rows = self.rows
+        if not value.requires_grad:
+            rows.clear(lam_z)
+            return
+        rows.xp.multiply(lam[i], h, out=self._lam)
+        inputs = (*z, *self.leaves)
+        if self.deferred is not None:
+            inputs = tuple(z)
+            self.deferred.append((value, self._lams[0].clone(), time, *z))
+        if rows.states == 1:
+            self._pull_scalar(value, inputs, lam_z)
+            return
+        for totals, columns, lane in zip(self.gradient, self._columns, self._lams, strict=True):
+            parts = pull(value, lane, inputs)
+            for r, part in enumerate(parts[: len(z)]):
+                lam_z[r, columns] = 0.0 if part is None else rows.row(part)
+            _accumulate(totals, parts[len(z) :], -1)
+
+    def _pull_scalar(self, value: Tensor, inputs: tuple[Tensor, ...], lam_z: Bank) -> None:
+        """With one number in the state, one pull gives the whole Jacobian and serves both lanes."""
+        parts = pull(value, self._one, inputs)
+        slopes = [[0.0 if part is None else part.item()] for part in parts[: len(lam_z)]]
+        self.rows.xp.multiply(self.rows.array(slopes), self._lam, out=lam_z)
+        for totals, lam in zip(self.gradient, self._lam.tolist(), strict=True):
+            _accumulate(totals, parts[len(lam_z) :], -lam)
+
+    def settle_up(self, field: Callable[..., Tensor], calls: Sequence[tuple[Tensor, ...]]) -> None:
+        """Add the leaves' gradient from deferred calls, as one batch if the field allows.
+
+        For a small field that is much quicker than a call at a time.
+        """
+        values, lams, *arguments = zip(*calls, strict=True)
+        with torch.no_grad():
+            known, together, *stacks = map(torch.stack, (values, lams, *arguments))
+        try:
+            with warnings.catch_warnings(action="error"):
+                batch = torch.vmap(field)(*stacks)
+            rounding = BATCH_ROUNDING * torch.finfo(known.dtype).eps * known.abs().max()
+            if batch.requires_grad and (batch - known).abs().max() <= rounding:
+                values, lams = (batch,), (together,)
+        except Exception:  # it branches on t, say, so its own graphs must serve
+            pass
+        parts = torch.autograd.grad(values, self.leaves, lams, True, allow_unused=True)
+        _accumulate(self.gradient[0], parts, -1)
+
+    def undrift(
+        self, slot: int, j: int, lam: Bank, i: int, slope: Bank, r: int, lam_z: Bank
+    ) -> None:
+        self.lag_gradient[j] += lam[i].reshape(self.sweep_lanes, -1) @ slope[r]
+
+    def measure(self, size: Any, error: Any) -> None:
+        lags = abs(self.lag_gradient).T.tolist()
+        for lane, out in enumerate((size, error)):
+            out.update(enumerate(magnitudes(self.gradient[lane]) + lags[lane]))
+
+
+def _accumulate(totals: list[Tensor], parts: Any, factor: float) -> None:
+    """totals += factor parts, where a part may be None."""
+    if any(part is None for part in parts):
+        totals = [total for total, part in zip(totals, parts, strict=True) if part is not None]
+        parts = [part for part in parts if part is not None]
+    if parts:
+        add_each(totals, parts, factor)

@@ -1,0 +1,25 @@
+"""Running the engine's loops as Python."""
+
+import numpy as np
+
+from nddekit.engine import forward, sweep
+from nddekit.engine.primitives import Bank
+from nddekit.engine.work import Work
+
+
+@np.errstate(all="ignore")  # a trial step may overflow
+def integrate(w: Work) -> None:
+    """See `engine.forward.integrate`."""
+    forward.integrate(w)
+
+
+@np.errstate(all="ignore")
+def differentiate(w: Work, times: np.ndarray, pushes: Bank) -> None:
+    """See `engine.sweep.differentiate`."""
+    sweep.differentiate(w, times.tolist(), pushes)
+
+
+def mesh_of(w: Work) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of the steps, and which of them are breakpoints."""
+    nodes = range(w.mesh.first, w.mesh.count + 1)
+    return np.array([w.mesh.left[n] for n in nodes]), np.array([w.mesh.rough[n] > 0 for n in nodes])

@@ -1,0 +1,197 @@
+"""The gradient's own error, and the finer mesh that mends it.
+
+A mesh that resolves x need not resolve its derivatives: at an equilibrium any step will do for x.
+So the sweep's second lane differentiates the sum of the steps' error estimates, each weighted by
+the step's λ. That estimates the error of every entry of the gradient. Where it is too large, the
+steps that are to blame are split, and the solve is repeated.
+
+The entries are judged in *groups*: the field's groups of parameters, then the state's.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from .outcome import NO_LOOKUP, UNRESOLVED, fail
+from .primitives import Floats, sized
+
+if TYPE_CHECKING:
+    from .work import Work
+
+# The gradient's tolerance over rtol. The estimate is several times too high where f is smooth, as
+# it is the error of the embedded, lower-order solution.
+SMOOTH_SLACK = 200.0
+LONG_SOLVE = 300  # steps, beyond which errors add up, and the slack grows like √steps
+LEAST_RTOL = 1e-13
+# At a corner of f that the steps do not stop on, the estimate is too low: up to ten times on the
+# coarse mesh of a loose tolerance, and a hundred times on a fine one.
+COARSE_CORNER_SLACK = 20.0
+FINE_CORNER_SLACK = 10.0
+COARSE_RTOL = 1e-6
+LEAST_CORNER_RTOL = 1e-8
+NEGLIGIBLE = 1e-3  # an entry this small beside the loss's own sensitivity needs no more digits
+
+MOST_ROUNDS = 16
+MOST_PARTS = 8  # that one round splits a step into
+MOST_PARTS_DIVERGED = 200  # a sweep that diverged gets another round only with room for this many
+CANCELLATION = 10.0  # blame that adds up to this many times the error is mostly noise
+
+
+class Accuracy:
+    """The size and the error of each group, as the sweep goes."""
+
+    cornered: int  # whether f has corners that the steps do not stop on, as ReLU has
+    groups: int
+    size: Floats = sized("groups")
+    error: Floats = sized("groups")
+    summit: Floats = sized("groups")  # the largest size so far
+    unit: Floats = sized("groups")  # 1 / the size of the group's parameters
+    allowed: Floats = sized("groups")
+    error_at: Floats = sized("swept pieces", "groups")
+    sensitivity: float  # the most that the loss changes when a state changes by its own size
+
+    rounds: int  # of refinement so far
+    slack: float
+    last_excess: float
+
+
+def begin_stocktaking(w: Work) -> None:
+    """Get ready for a sweep."""
+    accuracy = w.accuracy
+    w.field.restart(accuracy.unit)
+    accuracy.groups = w.field.groups
+    for _ in w.rows.entries():
+        accuracy.groups += 1
+    for g in range(accuracy.groups):
+        accuracy.summit[g] = 0.0
+    accuracy.sensitivity = 0.0
+
+
+def take_stock(w: Work, n: int) -> None:
+    """Note the gradient's size and error, as they stand when the sweep has reached piece n."""
+    accuracy = w.accuracy
+    rows = w.rows
+    lam = w.sweep.lam
+    w.field.measure(accuracy.size, accuracy.error)
+    usual = w.tolerance.largest if w.tolerance.largest > 0 else 1.0  # for a state that stays at 0
+    g = w.field.groups
+    for i in rows.entries():
+        size = abs(lam[0, i])
+        peak = w.tolerance.peak[i]
+        accuracy.size[g] = rows.worst(size)
+        accuracy.error[g] = rows.worst(abs(lam[0, rows.second_lane(i)]))
+        sensitivity = rows.worst(size * (peak + usual * (peak == 0)))
+        accuracy.sensitivity = max(accuracy.sensitivity, sensitivity)
+        g += 1
+    for g in range(accuracy.groups):
+        accuracy.summit[g] = max(accuracy.summit[g], accuracy.size[g])
+        accuracy.error_at[n, g] = accuracy.error[g]
+
+
+def refine(w: Work, converged: bool) -> bool:
+    """After a sweep, say whether to solve and sweep again. If so, plan the stops of that solve."""
+    accuracy = w.accuracy
+    steps = w.mesh.count - w.mesh.first
+    if accuracy.rounds == 0:
+        accuracy.slack = SMOOTH_SLACK * math.sqrt(max(steps / LONG_SOLVE, 1.0))
+    excess = max(present_excess(w), history_excess(w)) if converged else math.inf
+    if excess <= 1:
+        return False
+    parts = MOST_PARTS if excess < math.inf else MOST_PARTS_DIVERGED
+    if accuracy.rounds == MOST_ROUNDS or steps > w.options.max_steps // parts:
+        fail(w, UNRESOLVED, NO_LOOKUP)
+        return False
+    split_steps(w, excess)
+    accuracy.rounds += 1
+    accuracy.last_excess = excess
+    return True
+
+
+def gradient_tolerance(w: Work) -> float:
+    """The error that each group may have, as a fraction of its size."""
+    rtol = w.options.rtol
+    tolerance = max(rtol, LEAST_RTOL) * w.accuracy.slack
+    if not w.accuracy.cornered:
+        return tolerance
+    slack = COARSE_CORNER_SLACK if rtol > COARSE_RTOL else FINE_CORNER_SLACK
+    return min(tolerance, max(rtol, LEAST_CORNER_RTOL) * slack)
+
+
+def present_excess(w: Work) -> float:
+    """The worst group's error over its tolerance, at the last stocktaking.
+
+    A group is judged by its largest size during the sweep, as it cancels to 0 at a minimum.
+    """
+    accuracy = w.accuracy
+    tolerance = gradient_tolerance(w)
+    largest_lam = 0.0
+    for g in range(w.field.groups, accuracy.groups):
+        largest_lam = max(largest_lam, accuracy.summit[g])
+    worst = 0.0
+    for g in range(accuracy.groups):
+        usual = accuracy.unit[g] * accuracy.sensitivity if g < w.field.groups else largest_lam
+        accuracy.allowed[g] = tolerance * (accuracy.summit[g] + NEGLIGIBLE * usual) + 1e-300
+        if not math.isfinite(accuracy.error[g] + accuracy.size[g]):
+            return math.inf
+        worst = max(worst, accuracy.error[g] / accuracy.allowed[g])
+    return worst
+
+
+def history_excess(w: Work) -> float:
+    """The same for the history's gradient, judged by the response to shifting all of it at once."""
+    sweep = w.sweep
+    kept = sweep.lam_reused  # which the finished sweep no longer needs
+    w.rows.put(kept, 0, 1.0, sweep.lam, 0)
+    for n in range(w.mesh.history, w.mesh.first):
+        w.rows.add(sweep.lam, 0, 1.0, sweep.advanced[n], 0)
+    take_stock(w, w.mesh.history)
+    w.rows.put(sweep.lam, 0, 1.0, kept, 0)
+    return present_excess(w)
+
+
+def blame(w: Work, n: int) -> float:
+    """How much step n added to the error of the parameters' gradient, over its tolerance."""
+    accuracy = w.accuracy
+    most = 0.0
+    for g in range(w.field.groups):
+        later = accuracy.error_at[n + 1, g] if n + 1 < w.mesh.count else 0.0
+        most = max(most, abs(accuracy.error_at[n, g] - later) / accuracy.allowed[g])
+    return most
+
+
+def split_steps(w: Work, excess: float) -> None:
+    """Plan stops that split the steps that are to blame, or all steps if none stands out."""
+    accuracy = w.accuracy
+    mesh = w.mesh
+    steps = mesh.count - mesh.first
+    blamed = 0.0
+    if math.isfinite(excess):
+        for n in range(mesh.first, mesh.count):
+            blamed += blame(w, n)
+    # Delayed terms put noise in the blame. Where most of it cancels, try all steps first.
+    noisy = blamed > CANCELLATION * excess and accuracy.rounds == 0 and not accuracy.cornered
+    local = blamed > excess / 2 and not noisy
+    stuck = accuracy.rounds > 0 and excess > accuracy.last_excess / 2
+    w.stops.count = 0
+    for n in range(mesh.first, mesh.count):
+        share = excess * blame(w, n) * steps / blamed if local else excess
+        needed = (2 * share) ** (1 / w.method.error_order)  # to leave half of the tolerance
+        split_step(w, n, max(math.ceil(min(needed, MOST_PARTS)), 2 if stuck else 1))
+
+
+def split_step(w: Work, n: int, parts: int) -> None:
+    """Plan the stops that cut step n into equal parts.
+
+    The old node keeps its state, since the loss was computed from that solution. If a long
+    oscillation were free to drift out of phase with it, the finer gradient would be the worse one.
+    """
+    mesh = w.mesh
+    stops = w.stops
+    for part in range(mesh.rough[n], parts):  # a breakpoint will be found again
+        if stops.count < mesh.room:
+            stops.time[stops.count] = mesh.left[n] + mesh.width[n] * part / parts
+            stops.pinned[stops.count] = part == 0
+            if part == 0:
+                w.rows.put(stops.pin, stops.count, 1.0, mesh.coef[n], 0)
+            stops.count += 1

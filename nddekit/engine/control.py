@@ -1,0 +1,191 @@
+"""Step control: where the next step ends, and how its length follows the error."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from .breakpoints import cancel_crossing, cross_blindly
+from .outcome import (
+    CRAWLING,
+    NO_LOOKUP,
+    NOT_FINITE,
+    STALLED,
+    UNSETTLED,
+    blowing_up,
+    break_down,
+    fail,
+)
+from .primitives import Bank, Floats, Ints, sized
+from .tolerance import (
+    FIRST_MOVE,
+    allow_for_rounding,
+    any_rising,
+    note_rejection,
+    relax_deep_states,
+    take_on_trust,
+)
+
+if TYPE_CHECKING:
+    from .work import Work
+
+FIRST_STEP = 1 / 50  # of the span
+SAFETY = 0.9  # aim a little under the tolerance, so that few steps are rejected
+MOST_GROWTH = 5.0
+MOST_SHRINKAGE = 0.2
+LEAST_ERROR = 1e-30  # stands in for an error of 0
+
+# A step may be this much longer than planned, if it then ends on a breakpoint or a stop.
+ADAPTIVE_STRETCH = 0.02
+FIXED_STRETCH = 1e-6
+OVERLAP_COST = 3  # a step that looks into itself costs about this many plain ones
+FRESH_START = 1e3  # times the resolution: the step after a breakdown has been mended
+
+PACE_WINDOW = 1000  # steps from which the length of the whole solve is forecast
+PACE_PATIENCE = 3  # give up if the forecast is this many times the limit
+
+
+class Control:
+    """The length of the next step."""
+
+    h: float
+    cut_short: int  # whether the step ends early, on a breakpoint or a stop
+    trusting: int  # whether the step is to be accepted whatever its error
+
+    # Fixed steps are counted from the last step that was cut short, so rounding does not add up.
+    anchor_time: float
+    anchor_piece: int
+
+    # Where the last PACE_WINDOW steps began
+    paced: int
+    pace_time: float
+
+
+class Stops:
+    """Further times to stop on: the user's, or those of a refined mesh."""
+
+    count: int
+    next: int
+    time: Floats = sized("pieces")
+    pinned: Ints = sized("swept pieces")  # whether a refined solve goes on from the state in `pin`
+    pin: Bank = sized("swept pieces", "states")
+
+
+def begin_control(w: Work) -> None:
+    """Choose the first step. It is short if a state is at rest, to find that state's scale."""
+    control = w.control
+    span = w.mesh.end - w.mesh.start
+    if w.method.adaptive:
+        fraction = FIRST_MOVE if w.tolerance.any_young else FIRST_STEP
+        control.h = min(max(fraction * span, FRESH_START * w.mesh.resolution), w.options.max_step)
+    else:
+        control.h = w.options.dt
+    control.trusting = 0
+    control.anchor_time = w.mesh.start
+    control.anchor_piece = w.mesh.first
+    w.stops.next = 0
+    begin_window(w)
+
+
+def plan_end(w: Work, next_breakpoint: float) -> float:
+    """Where the next step ends: after h, or on the next breakpoint, stop or the end."""
+    control = w.control
+    mesh = w.mesh
+    if w.method.adaptive:
+        delay = w.lookups.shortest
+        planned = mesh.time + (delay if delay < control.h < OVERLAP_COST * delay else control.h)
+        stretch = ADAPTIVE_STRETCH
+    else:
+        planned = control.anchor_time + (mesh.count + 1 - control.anchor_piece) * control.h
+        stretch = FIXED_STRETCH
+    limit = next_limit(w, next_breakpoint)
+    control.cut_short = planned + stretch * (planned - mesh.time) + mesh.resolution >= limit
+    return limit if control.cut_short else planned
+
+
+def next_limit(w: Work, next_breakpoint: float) -> float:
+    """The next time that no step may pass."""
+    mesh = w.mesh
+    stops = w.stops
+    while stops.next < stops.count and stops.time[stops.next] <= mesh.time + mesh.resolution:
+        stops.next += 1
+    limit = next_breakpoint
+    if stops.next < stops.count and stops.time[stops.next] < limit - mesh.resolution:
+        limit = stops.time[stops.next]
+    return mesh.end if limit > mesh.end - mesh.resolution else limit
+
+
+def state_after_stop(w: Work, end: float) -> None:
+    """If a refined solve has reached a node of the first one, go on from the state it had there."""
+    stops = w.stops
+    on_stop = stops.next < stops.count and end == stops.time[stops.next]
+    if on_stop and w.accuracy.rounds and stops.pinned[stops.next]:
+        w.rows.put(w.step.k, 0, 1.0, stops.pin, stops.next)
+
+
+def ideal_factor(w: Work, error: float) -> float:
+    """The change of length that would bring a step with this error just under the tolerance."""
+    return SAFETY * max(error, LEAST_ERROR) ** (-1 / (w.method.error_order + 1))
+
+
+def lengthen(w: Work, n: int, error: float) -> None:
+    """Choose the length of the next step, after step n was accepted with this error."""
+    control = w.control
+    if not w.method.adaptive:
+        if control.cut_short:
+            control.anchor_time = w.mesh.time
+            control.anchor_piece = n + 1
+        return
+    control.trusting = 0
+    taken = w.mesh.width[n]
+    ideal = taken * ideal_factor(w, error)
+    h = min(ideal, MOST_GROWTH * taken)
+    if control.cut_short and h > taken:  # the step says little, since it could have been longer
+        h = max(h, control.h)
+    w.mesh.detail[n] = max(ideal, h)
+    control.h = min(h, w.options.max_step)
+    if not control.cut_short:
+        check_pace(w)
+
+
+def shorten(w: Work, n: int, error: float) -> None:
+    """Choose a shorter step, after a try at step n had this error. Fail if there is none."""
+    control = w.control
+    control.trusting = 0
+    cancel_crossing(w)
+    if not w.method.adaptive:
+        if w.mesh.overlaps[n] and not math.isnan(error):
+            fail(w, UNSETTLED, NO_LOOKUP)
+        break_down(w, NOT_FINITE)
+        return
+    tried = w.mesh.width[n]
+    note_rejection(w, tried)
+    factor = ideal_factor(w, error) if math.isfinite(error) else 0.0
+    control.h = tried * max(factor, MOST_SHRINKAGE)
+    if control.h < w.mesh.resolution:
+        control.h = FRESH_START * w.mesh.resolution
+        if cross_blindly(w) or allow_for_rounding(w):
+            return
+        control.trusting = not blowing_up(w) and take_on_trust(w)
+        if not control.trusting:
+            break_down(w, NOT_FINITE if math.isnan(error) else STALLED)
+
+
+def begin_window(w: Work) -> None:
+    """Start counting the steps of a forecast."""
+    w.control.paced = 0
+    w.control.pace_time = w.mesh.time
+
+
+def check_pace(w: Work) -> None:
+    """Give up early if steps like the recent ones would take far more than the limit."""
+    control = w.control
+    control.paced += 1
+    if control.paced < PACE_WINDOW:
+        return
+    covered = w.mesh.time - control.pace_time
+    forecast = PACE_WINDOW * (w.mesh.end - w.mesh.time) / covered
+    rising = any_rising(w)  # a rise from almost nothing takes many short steps, but soon ends
+    if forecast > PACE_PATIENCE * w.options.max_steps and not rising and not relax_deep_states(w):
+        fail(w, CRAWLING, NO_LOOKUP)
+    begin_window(w)

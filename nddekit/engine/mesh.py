@@ -1,0 +1,173 @@
+"""The past, stored as polynomials.
+
+Everything that can be looked up is one list of *pieces*, each a polynomial in
+θ = (s - left) / width. First come the measured inputs, then the history, then one piece for each
+step. Each input is a *source*, and the history and the steps together are the last source.
+
+Breakpoints cut a source into smooth runs of pieces, its *segments*. The *level* of a breakpoint
+is the lowest derivative that jumps there.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from .primitives import Bank, Floats, Ints, Weights, inline, sized
+
+if TYPE_CHECKING:
+    from .work import Work
+
+TERMS = 5  # of a piece, so its degree is four at most
+OPENING = -1  # the level given to a source's first piece
+SMOOTH = 99  # the level of a piece that does not start on a breakpoint
+NO_PIECE = 2**62
+EXTRAPOLATION = 10.0  # how many of its own widths a piece may be continued
+
+# The columns of a table of given pieces; see `nddekit.models.pieces.tabulate`.
+LEFT, WIDTH, LEVEL, DETAIL, EARLIEST, LATEST, COLUMNS = range(7)
+
+
+class Mesh:
+    """The pieces."""
+
+    start: float
+    end: float
+    time: float  # how far the steps have come
+    resolution: float  # times closer than this are the same time
+
+    history: int  # the first piece of the history
+    first: int  # the piece of the first step
+    count: int  # one past the last piece
+    room: int  # for steps
+
+    left: Floats = sized("pieces")
+    width: Floats = sized("pieces")
+    coef: Bank = sized("pieces", "terms", "row")  # of 1, θ, ..., θ⁴
+    detail: Floats = sized("pieces")  # the time in which the source can change shape here
+    rough: Ints = sized("pieces")  # whether the step starts on a breakpoint
+    overlaps: Ints = sized("pieces")  # whether the step looks into itself
+
+
+class Breaks:
+    """The sources and their breakpoints. Segment k runs from time[k] to time[k + 1]."""
+
+    sources: int
+    opening: Ints = sized("sources")  # the source's first segment
+    earliest: Floats = sized("sources")  # the range in which the source may be read
+    latest: Floats = sized("sources")
+
+    count: int
+    given: int  # how many came with the inputs and the history
+    time: Floats = sized("pieces")
+    piece: Ints = sized("pieces")  # the segment's first piece
+    level: Ints = sized("pieces")
+
+
+def lay_out(w: Work, table: Floats) -> None:
+    """Append given pieces. The history comes last, and its last row stands for the first step."""
+    mesh = w.mesh
+    for row in table:
+        n = mesh.count
+        mesh.left[n] = row[LEFT]
+        mesh.width[n] = row[WIDTH]
+        mesh.detail[n] = row[DETAIL]
+        mesh.count += 1
+        level = int(row[LEVEL])
+        if level == OPENING:
+            open_source(w, n, row[EARLIEST], row[LATEST])
+        elif w.options.tracking and level < max(w.method.order, 2):
+            append_break(w, row[LEFT], n, level)
+    mesh.first = mesh.count - 1
+    w.breaks.given = w.breaks.count
+
+
+def open_source(w: Work, piece: int, earliest: float, latest: float) -> None:
+    """Close the source before, and begin a new one whose first segment has no left end."""
+    breaks = w.breaks
+    if breaks.sources > 0:
+        append_break(w, math.inf, piece, SMOOTH)
+    breaks.opening[breaks.sources] = breaks.count
+    breaks.earliest[breaks.sources] = earliest
+    breaks.latest[breaks.sources] = latest
+    breaks.sources += 1
+    w.mesh.history = piece
+    append_break(w, -math.inf, piece, SMOOTH)
+
+
+def append_break(w: Work, t: float, piece: int, level: int) -> None:
+    """Open a new segment."""
+    breaks = w.breaks
+    breaks.time[breaks.count] = t
+    breaks.piece[breaks.count] = piece
+    breaks.level[breaks.count] = level
+    keep_breaks(w, breaks.count + 1)
+
+
+def keep_breaks(w: Work, count: int) -> None:
+    """Keep this many segments. The last one runs to infinity."""
+    w.breaks.count = count
+    w.breaks.time[count] = math.inf
+    w.breaks.piece[count] = NO_PIECE
+
+
+@inline
+def position(mesh: Mesh, piece: int, s: float) -> float:
+    """θ for the time s."""
+    return min(max((s - mesh.left[piece]) / mesh.width[piece], -EXTRAPOLATION), EXTRAPOLATION)
+
+
+@inline
+def powers(theta: float) -> Weights:
+    """The weights that turn a piece's coefficients into its value."""
+    square = theta * theta
+    return (1.0, theta, square, square * theta, square * square)
+
+
+@inline
+def rates(mesh: Mesh, piece: int, theta: float) -> Weights:
+    """The weights that turn a piece's coefficients into its derivative in time."""
+    rate = 1.0 / mesh.width[piece]
+    return (0.0, rate, 2 * rate * theta, 3 * rate * theta * theta, 4 * rate * theta * theta * theta)
+
+
+@inline
+def locate(mesh: Mesh, s: float, low: int, high: int, hint: int) -> int:
+    """The piece from low to high that holds s, or the nearest. It is often the hint or its next."""
+    guess = min(max(hint, low), high)
+    if guess == low or mesh.left[guess] <= s:
+        if guess == high or s < mesh.left[guess + 1]:
+            return guess
+        low = guess + 1
+        if low == high or s < mesh.left[low + 1]:
+            return low
+    elif mesh.left[guess - 1] <= s:
+        return guess - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        if mesh.left[middle] <= s:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def sample(w: Work, times: Floats, out: Bank, sloping: bool) -> None:
+    """out[i] = x(times[i]), or if `sloping` x'(times[i])."""
+    mesh = w.mesh
+    piece = mesh.first
+    for i in range(len(times)):
+        piece = locate(mesh, times[i], mesh.first, mesh.count - 1, piece)
+        theta = position(mesh, piece, times[i])
+        weights = rates(mesh, piece, theta) if sloping else powers(theta)
+        w.rows.mix(out, i, weights, mesh.coef[piece], TERMS)
+
+
+def unsample(w: Work, times: Floats, lam: Bank) -> None:
+    """Transpose `sample`: pass each lam[i] to the piece that holds times[i]."""
+    mesh = w.mesh
+    piece = mesh.first
+    for i in range(len(times)):
+        piece = locate(mesh, times[i], mesh.first, mesh.count - 1, piece)
+        theta = position(mesh, piece, times[i])
+        w.rows.unmix(w.sweep.advanced[piece], TERMS, powers(theta), lam, i)

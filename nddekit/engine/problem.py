@@ -1,0 +1,42 @@
+"""One packed initial-value problem, the same for every backend and every caller."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .settings import Settings
+
+Array = Any  # a NumPy array for the compiled backend, and a tensor for the tensor backend
+
+
+class Wiring(NamedTuple):
+    """What each lookup reads. See `lookups.Lookups`, whose arrays of the same names these fill."""
+
+    source: Sequence[int]
+    varying: Sequence[bool]
+    causal: Sequence[bool]
+    staircase: Sequence[bool]
+
+    @classmethod
+    def of_delays(cls, count: int) -> "Wiring":
+        """Constant delays of the state, and nothing else."""
+        return cls([0] * count, [False] * count, [True] * count, [False] * count)
+
+
+class Problem(NamedTuple):
+    """A batch of problems with one span. An axis of members that has length 1 serves them all.
+
+    A table has a row for each piece; see `mesh`. A column is an entry of a row, lanes included.
+    """
+
+    settings: Settings
+    start: float
+    end: float
+    stops: np.ndarray  # further times to stop on
+    params: Array  # (member, parameter)
+    input_table: np.ndarray
+    input_coef: Array  # (piece, term, member, 1)
+    history_table: np.ndarray  # with a last row for the first step
+    history_coef: Array  # (piece, term, member, column)
+    initial: Array  # (member, column)

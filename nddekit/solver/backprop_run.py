@@ -1,0 +1,157 @@
+"""`gradient="backprop"`: the same steps, taken in autograd's graph.
+
+Autograd cannot refine a mesh that is too coarse for the derivatives. So an adaptive solve first
+takes its mesh from a *pilot*: an ordinary solve, with an adjoint sweep of a random loss.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.backends.compiled.jobs import STATUS
+from nddekit.backends.tensor.backprop import LEAST_PASSES, GraphField, GraphRows
+from nddekit.backends.tensor.driver import integrate, mesh_of
+from nddekit.backends.tensor.memory import make_work
+from nddekit.engine.mesh import sample
+from nddekit.engine.problem import Problem, Wiring
+from nddekit.engine.settings import Settings
+from nddekit.engine.work import Work
+from nddekit.models.pieces import Past
+
+from .equation_run import EquationRun
+from .field_problem import FieldProblem
+from .packing import pack
+from .run import Run, final
+from .stored_run import StoredRun
+from .tensor_run import TensorRun, check, delay_name
+
+
+class BackpropRun(Run):
+    """One `Work` for each member that has its own mesh, or None where it failed."""
+
+    def __init__(
+        self,
+        works: Sequence[Work | None],
+        origin: EquationRun | FieldProblem,
+        like: Tensor,
+        problem: Problem,
+    ) -> None:
+        self.works = works
+        self.origin = origin
+        self.like = like  # the states of all members at one time
+        self.span = problem.start, problem.end
+        self.settings = problem.settings
+        self.one_mesh = len(works) == 1
+
+    def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
+        members = []
+        for w in self.works:
+            failed = self.like.new_full((self.like.numel() // len(self.works),), np.nan)
+            rows: Any = [failed] * len(times)
+            if w:
+                sample(w, times.tolist(), rows, sloping)
+            members.append(torch.stack(rows))
+        return torch.stack(members, 1).reshape(len(times), *self.like.shape).to(self.like)
+
+    def sample(self, times: np.ndarray) -> Tensor:
+        return _FirstOrder.apply(self.values(times))
+
+    def mesh(self) -> tuple[np.ndarray, np.ndarray]:
+        assert self.works[0] is not None
+        return mesh_of(self.works[0])
+
+    def effort(self) -> tuple[int, int]:
+        done = [w for w in self.works if w]
+        steps = max((w.mesh.count - w.mesh.first for w in done), default=0)
+        return steps, max((w.outcome.evaluations for w in done), default=0)
+
+    def past(self, reach: float) -> Past:
+        origin = self.origin
+        return origin.past(reach) if isinstance(origin, EquationRun) else origin.start.past(reach)
+
+    def detached(self) -> Run:
+        if isinstance(self.origin, EquationRun):
+            return self.origin.detached()
+        assert self.works[0] is not None
+        return StoredRun(self, self.works[0], self.origin.start)
+
+
+class _FirstOrder(torch.autograd.Function):
+    """The identity, whose derivative may not be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangents: Tensor) -> Tensor:
+        return final(cotangents, *ctx.saved_tensors)
+
+
+def _pilot_stops(pilot: Run, sweep: Callable[..., Any], times: np.ndarray, x: Tensor) -> np.ndarray:
+    """The mesh that the adjoint needs, without its breakpoints."""
+    sweep(times, x.new_tensor(np.random.default_rng(0).normal(size=(len(times), *x.shape))))
+    mesh, rough = pilot.mesh()
+    return mesh[~rough]
+
+
+def _solve(problem: Problem, wiring: Wiring, field: GraphField, member: int = 0) -> Work:
+    w = make_work(problem, wiring, field.rows, field, member)
+    w.step.least_passes = LEAST_PASSES
+    integrate(w)
+    return w
+
+
+def backprop_dde(
+    given: FieldProblem, times: np.ndarray, settings: Settings, stops: np.ndarray
+) -> Run:
+    """Solve an `nk.DDE`."""
+    span = float(times[0]), float(times[-1])
+    start = given.used.start.detach()
+    if not settings.options.dt:
+        pilot = TensorRun(given, span, settings, stops)
+        stops = _pilot_stops(pilot, pilot.costate, times, start)
+    alphas = [lambda t, *z, lag=lag: t - lag for lag in given.delays]
+    field = GraphField(GraphRows(start), given.field, alphas, given.delays.requires_grad)
+    problem = given.packed(settings, span, stops)
+    w = _solve(problem, Wiring.of_delays(len(alphas)), field)
+    check(w, delay_name, given.used)
+    return BackpropRun([w], given, start, problem)
+
+
+def backprop_equation(pilot: EquationRun, times: np.ndarray) -> Run:
+    """Solve an equation as a PyTorch field, member by member."""
+    x = pilot.sample(times)[0].detach()
+    equation = pilot.equation
+    problem = _as_tensors(pilot)
+    rows = GraphRows(problem.initial[0])
+    works: list[Work | None] = [None] * pilot.size
+    assert pilot.report is not None
+    for member in np.flatnonzero(pilot.report[:, STATUS] == 0).tolist():
+        if not pilot.settings.options.dt:
+            sweep = functools.partial(pilot.costate, member=member)
+            problem = problem._replace(stops=_pilot_stops(pilot, sweep, times, x))
+        p = problem.params[min(member, len(problem.params) - 1)].unbind()
+        alphas = [functools.partial(time, p) for time in equation.torch_times]
+        field = GraphField(rows, functools.partial(equation.torch_rhs, p), alphas, True)
+        w = works[member] = _solve(problem, equation.compiled.wiring, field, member)
+        check(w, lambda j: equation.lowered.lookups[j].text, pilot.used)
+    return BackpropRun(works, pilot, x, problem)
+
+
+def _as_tensors(pilot: EquationRun) -> Problem:
+    """The pilot's problem, packed again inside autograd's graph."""
+
+    def tensor(value: Any) -> Tensor:
+        return torch.as_tensor(value).cpu().double()
+
+    columns = torch.broadcast_tensors(*map(tensor, pilot.params))
+    params = torch.stack(columns, -1) if columns else torch.empty(0)
+    inputs = pilot.sources[0], tensor(pilot.sources[1])
+    past = Past(pilot.used.table, tensor(pilot.used.coef), tensor(pilot.used.start))
+    return pack(pilot.settings, pilot.span, pilot.stops, params, inputs, past)[0]

@@ -1,0 +1,78 @@
+"""A user's history function, however it is written, as a function from n times to (n, *shape)."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nddekit.arrays import as_tensor
+
+from .sampling import Function
+
+PROBES = (1, 3)  # two numbers of times, since a state may have as many entries as one of them
+UNDEFINED = (ValueError, ArithmeticError)  # as math.sqrt and interpolants raise off their domain
+NAME = "The history's result"
+
+
+def over_times(history: Callable[..., Any], t0: float, device: torch.device | str) -> Function:
+    """The history as a function of a float64 tensor of times. It is NaN where it is undefined.
+
+    It may be written in PyTorch or NumPy, and take many times at once or just one.
+    """
+    like = largest_weight(history)
+    where = device if like is None else like
+
+    def together(s: Tensor) -> Tensor:
+        return as_tensor(history(s.to(where)), NAME)
+
+    def together_in_numpy(s: Tensor) -> Tensor:
+        return as_tensor(history(s.numpy()), NAME)
+
+    def number_by_number(s: Tensor) -> Tensor:
+        return as_tensor([history(time) for time in s.tolist()], NAME)
+
+    def tensor_by_tensor(s: Tensor) -> Tensor:
+        return as_tensor([history(time) for time in s.to(where)], NAME)
+
+    errors = []
+    for way in (together, together_in_numpy, number_by_number, tensor_by_tensor):
+        try:
+            # NumPy's functions take tensors, but under protest.
+            with warnings.catch_warnings(action="error", category=DeprecationWarning):
+                results = [way(torch.full((n,), t0, dtype=torch.float64)) for n in PROBES]
+        except Exception as error:
+            errors.append(error)
+            continue
+        first, second = results
+        if (first.shape[:1], second.shape) == ((1,), (PROBES[1], *first.shape[1:])):
+            return _nan_where_undefined(way, first)
+    raise (
+        errors[0]
+        if errors
+        else ValueError(
+            "The history must map one time to a state, or n times to (n, *batch, *state), as in "
+            "`lambda s: torch.sin(s)[:, None]`."
+        )
+    )
+
+
+def largest_weight(function: object) -> Tensor | None:
+    """The parameter that sets a module's dtype and device, if the function is a module."""
+    owner = getattr(function, "__self__", function)
+    weights = owner.parameters() if isinstance(owner, nn.Module) else ()
+    return max(weights, key=Tensor.numel, default=None)
+
+
+def _nan_where_undefined(function: Function, one: Tensor) -> Function:
+    def guarded(s: Tensor) -> Tensor:
+        try:
+            return function(s)
+        except UNDEFINED:
+            if len(s) == 1:
+                return torch.full_like(one, math.nan)
+        return torch.cat([guarded(time) for time in s.split(1)])
+
+    return guarded

@@ -1,0 +1,103 @@
+"""One solve on one of the backends, and its link to autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.engine.settings import Settings
+from nddekit.models.pieces import Past
+
+TIME_SLACK = 1e-7  # of the span, for times that were rounded to float32
+
+
+class Run:
+    """What a `Solution` needs of a solve."""
+
+    span: tuple[float, float]
+    settings: Settings
+    inputs: Sequence[Tensor] = ()  # what the solution depends on
+    one_mesh: bool = True
+    pulled: tuple[np.ndarray, Tensor] | None = None  # the last backward pass's times and cotangents
+
+    def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
+        """x, or x', at the times."""
+        raise NotImplementedError
+
+    def gradients(self, times: np.ndarray, cotangents: Tensor) -> Sequence[Tensor | None]:
+        """The gradient of <cotangents, x(times)> for each of the inputs."""
+        raise NotImplementedError
+
+    def costate(self, times: np.ndarray, cotangents: Tensor) -> Tensor:
+        """Sweep, and return -λ at the start of each step of the mesh that results."""
+        raise NotImplementedError
+
+    def mesh(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of the steps, and which of them are breakpoints."""
+        raise NotImplementedError
+
+    def effort(self) -> tuple[int, int]:
+        """The numbers of steps and of evaluations."""
+        raise NotImplementedError
+
+    def past(self, reach: float) -> Past:
+        """The history and the initial value, for a given reach back from the initial time."""
+        raise NotImplementedError
+
+    def detached(self) -> "Run":
+        """The same solution as plain data, which can be copied and pickled."""
+        raise NotImplementedError
+
+    def require(self, times: np.ndarray) -> None:
+        """Raise unless the times are in the span."""
+        start, end = self.span
+        slack = TIME_SLACK * (end - start)
+        inside = (times >= start - slack) & (times <= end + slack)
+        if not inside.all():
+            raise ValueError(
+                f"The solution is known on [{start:g}, {end:g}], but was asked for at "
+                f"{times[np.argmin(inside)]:g}. Solve over a span that holds that time."
+            )
+
+    def sample(self, times: np.ndarray) -> Tensor:
+        """x at the times, in autograd's graph."""
+        if self.inputs and torch.is_grad_enabled():
+            return _Sample.apply(self, times, *self.inputs)
+        return self.values(times)
+
+
+class _Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Run, times: np.ndarray, *inputs: Tensor) -> Tensor:
+        ctx.run = run
+        ctx.times = times
+        return run.values(times)
+
+    @staticmethod
+    def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        run = ctx.run
+        run.pulled = ctx.times, cotangents.detach()
+        gradients = run.gradients(*run.pulled)
+        if torch.is_grad_enabled():
+            gradients = [g if g is None else final(g, cotangents, *run.inputs) for g in gradients]
+        return None, None, *gradients
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, derivative: Tensor, *inputs: Tensor) -> Tensor:
+        return derivative.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise NotImplementedError(
+            "Second derivatives of a solution are not supported, because breakpoints move with "
+            "the delay. Take finite differences of the gradient."
+        )
+
+
+def final(derivative: Tensor, *inputs: Tensor) -> Tensor:
+    """Mark a derivative as depending on the inputs in a way that autograd must not follow."""
+    return _Final.apply(derivative, *inputs)
