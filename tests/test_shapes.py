@@ -99,6 +99,17 @@ def test_a_matrix_of_lags_and_its_gradient(gradient):
     assert found == approx([p.grad.item() for p in by_hand.parameters()], rel=1e-4)
 
 
+@pytest.mark.parametrize("f", [np.positive, np.sin])
+def test_the_gradient_of_a_mean_field(f):
+    """Until the delay has passed, x(t) is c + t mean(f(c)) for the history c."""
+    model = nk.equation(shapes={"x": 20})(lambda t, x: np.mean(f(x(t - 2))))()
+    c = leaf(np.linspace(0, 1, 20))
+    weights = torch.arange(20.0)
+    (weights * nk.solve(model, c, [0, 1]).x[-1]).sum().backward()
+    slope = c.detach().cos() if f is np.sin else 1
+    assert c.grad.tolist() == approx((weights + weights.mean() * slope).tolist())
+
+
 def test_leading_axes_are_a_batch():
     W, leak = leaf(RANDOM.normal(size=(3, 2, 2))), leaf([[0.1], [0.5]])
     x = nk.solve(pair(W=W, leak=leak), START, [0, 2]).x[-1]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import sympy
 from sympy.core.function import AppliedUndef
 
+from .tracing import parts_of
+
 
 class Delays(NamedTuple):
     """The delays of some expressions. Parameters are named in the order in which they were given.
@@ -38,7 +40,7 @@ def find_delays(
     >>> find_delays([x(t - a - b), x(t - 1 - c)], t, {"a": a, "b": b, "c": c})
     Delays(lookbacks=[a + b, c + 1], parameters=('a', 'b', 'c'), durations=('a', 'b'))
     """
-    calls = sympy.Tuple(*expressions).atoms(AppliedUndef)
+    calls = parts_of(expressions, AppliedUndef)
     lookbacks = sorted({t - call.args[0] for call in calls} - {0}, key=sympy.default_sort_key)
     present = sympy.Tuple(*lookbacks).free_symbols
     positive = set()

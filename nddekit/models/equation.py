@@ -17,7 +17,7 @@ from .delays import Delays, find_delays
 from .lowering import STATE, Lowered, T
 from .model import EquationModel
 from .shapes import Shape, entries, with_entries
-from .tracing import Traced, symbol
+from .tracing import Traced, parts_of, symbol
 from .typeset import as_latex, as_text
 
 
@@ -109,7 +109,7 @@ class Equation:
     @functools.cached_property
     def calls(self) -> set[AppliedUndef]:
         """The terms such as x(t) and u(t - tau) in `rhs`."""
-        return sympy.Tuple(*self.rhs).atoms(AppliedUndef)
+        return parts_of(self.rhs, AppliedUndef)
 
     @functools.cached_property
     def _delays(self) -> Delays:

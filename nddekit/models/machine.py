@@ -54,6 +54,23 @@ _TEMPLATES = {
     ],
 }
 
+# array[start:stop:step] = value. The n² slopes of a mean field hold only about n different values.
+_FILL = """
+define internal void @fill(double* %array, i64 %start, i64 %stop, i64 %step, double %value) {
+begin:
+  br label %loop
+loop:
+  %i = phi i64 [%start, %begin], [%next, %loop]
+  %at = getelementptr double, double* %array, i64 %i
+  store double %value, double* %at
+  %next = add i64 %i, %step
+  %more = icmp slt i64 %next, %stop
+  br i1 %more, label %loop, label %end
+end:
+  ret void
+}"""
+SHORTEST_RUN = 8  # stores of one value that are worth a call to fill
+
 Reader = Callable[[str, sympy.Symbol], Iterable[str]]
 
 
@@ -63,6 +80,19 @@ def load(result: str, array: str, index: int | str) -> list[str]:
         f"{result}.at = getelementptr double, double* {array}, i64 {index}",
         f"{result} = load double, double* {result}.at",
     ]
+
+
+def _evenly_spaced(indices: list[int]) -> Iterator[range]:
+    """The indices, as runs in which they rise by equal steps."""
+    indices = sorted(indices)
+    first = 0
+    while first < len(indices):
+        last = min(first + 1, len(indices) - 1)
+        step = indices[last] - indices[first] or 1
+        while last + 1 < len(indices) and indices[last + 1] - indices[last] == step:
+            last += 1
+        yield range(indices[first], indices[last] + 1, step)
+        first = last + 1
 
 
 class Assembler:
@@ -86,10 +116,16 @@ class Assembler:
         for position in self.listing.needed(places):
             if position not in self._names:
                 yield from self._compute(position)
-            for index in places.get(position, ()):
-                address = f"{array}.{self.prefix}.{index}"
-                yield f"{address} = getelementptr double, double* {array}, i64 {index}"
-                yield f"store double {self._names[position]}, double* {address}"
+            value = self._names[position]
+            for run in _evenly_spaced(places.get(position, [])):
+                if len(run) >= SHORTEST_RUN:
+                    steps = f"i64 {run.start}, i64 {run.stop}, i64 {run.step}"
+                    yield f"call void @fill(double* {array}, {steps}, double {value})"
+                    continue
+                for index in run:
+                    address = f"{array}.{self.prefix}.{index}"
+                    yield f"{address} = getelementptr double, double* {array}, i64 {index}"
+                    yield f"store double {value}, double* {address}"
 
     def _compute(self, position: int) -> Iterable[str]:
         operation, operands, leaf = self.listing.instructions[position]
@@ -111,7 +147,8 @@ class MachineCode:
     def __init__(self, arguments: str, body: list[str]) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        lines = [*_DECLARATIONS, f"define void @run({arguments}) {{", *body, "}"]
+        helpers = [_FILL] if any("@fill" in line for line in body) else []
+        lines = [*_DECLARATIONS, *helpers, f"define void @run({arguments}) {{", *body, "}"]
         module = llvm.parse_assembly("\n".join(lines))
         effort = 2 if len(body) < LONG else 0
         target = llvm.Target.from_default_triple().create_target_machine(opt=effort, jit=True)

@@ -4,7 +4,7 @@ import copyreg
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import sympy
@@ -18,6 +18,7 @@ from .symbolic import NotAnArray, SymbolicArray, build, each, elements_of
 
 MAX_STATES = 1000
 MAX_PARAMETERS = 50_000
+Part = TypeVar("Part")
 
 _BRANCH = (
     "A Python `if`, `and`, `or`, `in`, `min` or `max` cannot look at a state, an input, a "
@@ -40,6 +41,7 @@ _HINTS = {
     **dict.fromkeys(["truth value", "np.piecewise"], _BRANCH),
     **dict.fromkeys(["to int", "int()", "round", "indices"], _WHOLE),
     "as an integer": "A count or an index must be a plain number, and not an argument.",
+    "must hold real numbers": "A Series goes in as an input: @nk.equation(inputs=['u']).",
     "requires a gradient": "To learn a value, make it a parameter: an argument with a default.",
     "'an array'": "SymPy's functions take one number. On an array use NumPy's, such as np.exp.",
     "no supported conversion": "Make a sparse matrix dense with toarray(). Its zeros cost nothing.",
@@ -81,6 +83,17 @@ def symbol(name: str) -> sympy.Symbol:
 def function_of_time(name: str) -> UndefinedFunction:
     """The function of a state or an input."""
     return sympy.Function(name, real=True)
+
+
+def parts_of(expressions: Iterable[sympy.Basic], kind: type[Part]) -> set[Part]:
+    """As SymPy's `atoms`, which would go through a network's shared sums once for every node."""
+    pending = list(expressions)
+    found = set(pending)
+    while pending:
+        new = set(pending.pop().args) - found
+        found |= new
+        pending += new
+    return {part for part in found if isinstance(part, kind)}
 
 
 def _reduce_function(function: UndefinedFunction) -> tuple[Callable[..., Any], tuple[str]]:
@@ -160,6 +173,9 @@ def trace(
         **{a.name: given[a.name] for a in arguments if a.kind == a.KEYWORD_ONLY},
     )
     rates = build(_one_for_each_state(name, result, {key: shapes[key] for key in states}))
+    rhs = tuple(_checked_rate(name, rate) for rate in rates)
+    if any(derivative.derivative_count > 1 for derivative in parts_of(rhs, sympy.Derivative)):
+        raise ValueError(f"{name} holds a second or higher derivative. {_SECOND_ORDER}")
     return Traced(
         name,
         t,
@@ -168,7 +184,7 @@ def trace(
         parameters=tuple(entries(defaults, shapes)),
         defaults=defaults,
         shapes=shapes,
-        rhs=tuple(_checked_rate(name, rate) for rate in rates),
+        rhs=rhs,
     )
 
 
@@ -216,10 +232,6 @@ def _one_for_each_state(name: str, result: object, states: Mapping[str, Shape]) 
 def _checked_rate(name: str, rate: object) -> sympy.Expr:
     if not isinstance(rate, int | float | complex | np.number | sympy.Expr | Boolean):
         raise TypeError(f"{name} must return expressions, not {rate!r:.60}.")
-    expression = as_number(rate)
-    for derivative in expression.atoms(sympy.Derivative):
-        if derivative.derivative_count > 1:
-            raise ValueError(f"{name} holds a second or higher derivative. {_SECOND_ORDER}")
-    if isinstance(rate, sympy.Eq):
-        raise TypeError(f"{name} must return the right-hand side alone, and not {rate}.")
-    return expression
+    if isinstance(rate, sympy.Eq) and rate.has(sympy.Derivative):
+        raise TypeError(f"{name} must return the rate alone, and not {rate}. {_SECOND_ORDER}")
+    return as_number(rate)

@@ -10,16 +10,20 @@ import functools
 import inspect
 import operator
 import sys
-from collections import deque
+import types
+from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
 # Their functions, classes and modules are taken not to change.
 _LIBRARIES = {"nddekit", "numpy", "pandas", "scipy", "sympy", "torch", *sys.stdlib_module_names}
+_CONTAINERS = (dict, list, tuple, set, deque, ChainMap, UserDict, types.MappingProxyType)
+# Code reaches these attributes without naming them.
+_IMPLICIT = {"__call__", "__getitem__", "__getattr__", "__iter__", "__wrapped__"}
 # Code that holds one of these names may reach any attribute.
 _ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 # Code that holds one of these may draw random numbers.
@@ -71,21 +75,22 @@ class Watch:
         elif hasattr(type(value), "__array__"):
             self._array(name, value)
         else:
-            if isinstance(value, dict | list | tuple | set | deque):
+            if isinstance(value, _CONTAINERS):
                 self._container(name, value)
             self._object(name, value)
 
     def _function(self, function: FunctionType) -> None:
-        if hasattr(function, "__wrapped__"):
-            self._pending.append((function.__name__, function.__wrapped__))
-        if _in_library(function.__globals__.get("__name__")):
+        module = function.__globals__.get("__name__")
+        if _in_library(module) or _installed(module):
+            self._pending.append((function.__name__, getattr(function, "__wrapped__", None)))
             return
-        for code in _nested(function.__code__):
-            self._attributes.update(code.co_names)
-            self._attributes.update(text for text in code.co_consts if isinstance(text, str))
-            for instruction in dis.get_instructions(code):
-                if instruction.opname == "LOAD_GLOBAL":
-                    self._binding(instruction.argval, function.__globals__, instruction.argval)
+        names = _names_in(function.__code__)
+        self._attributes |= names.attributes
+        for name in names.variables:
+            self._binding(name, function.__globals__, name)
+        self._pending += [(name, sys.modules.get(name)) for name in names.modules]
+        for key in filter(self._matters, vars(function)):
+            self._binding(f"{function.__name__}.{key}", vars(function), key)
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -124,7 +129,7 @@ class Watch:
         self.unchanged.append((name, lambda: read() == before))
 
     def _container(self, name: str, container: Any) -> None:
-        items = container.values() if isinstance(container, dict) else container
+        items = container.values() if isinstance(container, Mapping) else container
         before = list(items)
 
         def unchanged() -> bool:
@@ -145,8 +150,10 @@ class Watch:
         scopes = [getattr(value, "__dict__", {})]
         if isinstance(value, nn.Module):
             scopes += [value._parameters, value._buffers, value._modules]
+        # An installed package's code is not read, so any attribute of its objects may matter.
+        opaque = _installed(type(value).__module__)
         for scope in scopes:
-            for key in filter(self._matters, list(scope)):
+            for key in list(scope) if opaque else filter(self._matters, list(scope)):
                 self._binding(f"{name}.{key}", scope, key)
         for key in filter(self._matters, dir(type(value))):
             if not key.startswith("__") and not _in_library(type(value).__module__):
@@ -162,18 +169,41 @@ class Watch:
         self._pending.append((name, value))
 
     def _matters(self, key: object) -> bool:
-        if key in self._attributes or key in (
-            "__call__",
-            "__getitem__",
-            "__getattr__",
-            "__wrapped__",
-        ):
+        if key in self._attributes or key in _IMPLICIT:
             return True
         return not self._attributes.isdisjoint(_ANY_ATTRIBUTE) and not str(key).startswith("__")
 
 
 def _in_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _installed(module: object) -> bool:
+    """Whether the module is part of some other package that is installed, and not the user's."""
+    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+    return not _in_library(module) and ("site-packages" in file or "dist-packages" in file)
+
+
+class _Names(NamedTuple):
+    """What a function's code refers to."""
+
+    variables: list[str]  # the global ones
+    modules: list[str]  # those that it imports itself
+    attributes: set[str]  # every name and text, any of which could be an attribute
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(function: CodeType) -> _Names:
+    names = _Names([], [], set())
+    for code in _nested(function):
+        names.attributes.update(code.co_names)
+        names.attributes.update(text for text in code.co_consts if isinstance(text, str))
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "LOAD_GLOBAL" and instruction.argval not in names.variables:
+                names.variables.append(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                names.modules.append(instruction.argval)
+    return names
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
