@@ -45,20 +45,20 @@ class Listing:
         """List an expression that a `Rewriter` made, and return the position of its value."""
         return self._record(e, self._recorded)
 
-    def needed(self, results: Iterable[int]) -> list[int]:
-        """The instructions that the results depend on, in order."""
+    def needed(self, results: Iterable[int], done: Container[int] = ()) -> list[int]:
+        """The instructions that the results depend on, in order, back to those that are `done`."""
         found = set(results)
         pending = list(found)
         while pending:
             for operand in self.instructions[pending.pop()].operands:
-                if operand not in found:
+                if operand not in found and operand not in done:
                     found.add(operand)
                     pending.append(operand)
         return sorted(found)
 
     def slopes(self, result: int) -> dict[sympy.Symbol, int]:
         """List the result's derivative in each variable that it depends on."""
-        for position in self.needed([result]):
+        for position in self.needed([result], done=self._slopes):
             if position not in self._slopes:
                 self._slopes[position] = self._differentiate(position)
         return self._slopes[result]

@@ -96,6 +96,12 @@ def parts_of(expressions: Iterable[sympy.Basic], kind: type[Part]) -> set[Part]:
     return {part for part in found if isinstance(part, kind)}
 
 
+@functools.lru_cache(maxsize=4096)
+def symbols_in(e: sympy.Basic) -> frozenset[sympy.Symbol]:
+    """As SymPy's `free_symbols` for a lowered expression, but remembered for the shared sums."""
+    return frozenset([e]) if e.is_Symbol else frozenset().union(*map(symbols_in, e.args))
+
+
 def _reduce_function(function: UndefinedFunction) -> tuple[Callable[..., Any], tuple[str]]:
     return functools.partial(sympy.Function, **function._kwargs), (function.name,)
 
