@@ -12,7 +12,7 @@ REAL_FORM = (
 )
 
 
-def as_array(value: Any, name: str = "The value") -> np.ndarray:
+def as_array(value: object, name: str = "The value") -> np.ndarray:
     """A float64 copy on the host. What is masked, None or pandas' NA becomes NaN."""
     if _holds_tensor(value):
         return as_tensor(value, name).numpy(force=True).astype(np.float64, order="C")
@@ -27,7 +27,7 @@ def as_array(value: Any, name: str = "The value") -> np.ndarray:
     if array.dtype.kind not in "fiub":
         if array.dtype.kind == "c":
             raise TypeError(f"{name} is complex, but must hold real numbers. {REAL_FORM}")
-        fix = " Turn dates into, say, days since the first." * (array.dtype.kind in "mM")
+        fix = " Turn dates into, say, days since the first." if array.dtype.kind in "mM" else ""
         raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.{fix}")
     array = array.astype(np.float64, order="C")
     if np.ma.isMaskedArray(value):
@@ -48,18 +48,18 @@ def as_tensor(value: Any, name: str) -> Tensor:
     return torch.stack([part.to(device) for part in torch.broadcast_tensors(*parts)])
 
 
-def as_numbers(value: Any, name: str) -> np.ndarray | Tensor:
+def as_numbers(value: object, name: str) -> np.ndarray | Tensor:
     """`as_tensor` for what holds a tensor, and else `as_array`, which is quicker."""
     return as_tensor(value, name) if _holds_tensor(value) else as_array(value, name)
 
 
-def _holds_tensor(value: Any) -> bool:
+def _holds_tensor(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_holds_tensor, value))
     return isinstance(value, Tensor)
 
 
-def attach(module: nn.Module, name: str, value: Any) -> None:
+def attach(module: nn.Module, name: str, value: object) -> None:
     """Give a module a tensor as it is, or numbers as a new parameter, in place of any before."""
     tensor = as_tensor(value, name)
     if not (isinstance(value, Tensor) or tensor.requires_grad):
@@ -72,7 +72,7 @@ def attach(module: nn.Module, name: str, value: Any) -> None:
         module.register_buffer(name, tensor)
 
 
-def as_times(value: Any, name: str, least: int) -> np.ndarray:
+def as_times(value: object, name: str, least: int) -> np.ndarray:
     """Finite times that increase, as a float64 array."""
     if _holds_tensor(value) and as_tensor(value, name).requires_grad and torch.is_grad_enabled():
         raise ValueError(
@@ -84,6 +84,7 @@ def as_times(value: Any, name: str, least: int) -> np.ndarray:
         raise ValueError(
             f"{name} must be a 1-D sequence of {least} or more times, not of shape {times.shape}."
         )
+    # Every solve passes here. Times that rise hold no NaN, so only their ends can be infinite.
     rising = times[1:] > times[:-1]
     if np.count_nonzero(rising) < len(rising) or not -np.inf < times[0] <= times[-1] < np.inf:
         if not np.isfinite(times).all():

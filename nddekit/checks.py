@@ -3,17 +3,18 @@
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .arrays import as_array
 
-MAX_NUMBERS = 500_000_000
+MAX_NUMBERS = 500_000_000  # in one result: 4 GB of float64
+MOST_LISTED = 20  # names in a message
 
 
 def require_known(
-    name: Any, known: Collection[str], kind: str, error: type[Exception] = ValueError
+    name: object, known: Collection[str], kind: str, error: type[Exception] = ValueError
 ) -> None:
     """Refuse a name that is not among the known ones of its kind.
 
@@ -24,7 +25,9 @@ def require_known(
     if not (isinstance(name, str) and name in known):
         close = difflib.get_close_matches(str(name), known, n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
-        listed = ", ".join(list(known)[:20]) + ", ..." * (len(known) > 20)
+        listed = ", ".join(list(known)[:MOST_LISTED]) + (
+            ", ..." if len(known) > MOST_LISTED else ""
+        )
         choice = f"Choose from {listed}." if known else "There is none."
         raise error(f"{name!r} is not a known {kind}.{guess} {choice}")
 
@@ -48,7 +51,7 @@ def check_output(numbers: int) -> None:
         )
 
 
-def grid(over: Mapping[str, Any], most: int, limit: int) -> dict[str, np.ndarray]:
+def grid(over: Mapping[str, ArrayLike], most: int, limit: int) -> dict[str, np.ndarray]:
     """The values of up to `most` parameters, which together make at most `limit` points."""
     if not isinstance(over, Mapping):
         raise TypeError(f"over is {over!r:.60}. Give names with values: {{'tau': [1, 2, 3]}}.")

@@ -1,9 +1,8 @@
 """A smooth curve through noisy, uneven samples, held as values on an even grid."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.linalg import solveh_banded
 from torch import Tensor
@@ -12,14 +11,22 @@ from nddekit import checks
 from nddekit.arrays import as_times
 
 MOST_VALUES = 30_000_000
+FEWEST = 10  # samples of each state
 GAP = 10  # median spacings without a sample, across which the curve is not trusted
 WIDTHS = np.geomspace(1 / 8, 16, 29)  # of the smoothers that are tried, in knots
+FOLDS = 5  # of the cross-validation
+PLENTY = 5000  # samples, of which one fold is enough
+FEWEST_KNOTS = 100  # a grid is not thinned below this
 # Row k holds the coefficients of u^k in the four cubics that are 1 at one of u = 0, 1, 2, 3.
 _LAGRANGE = torch.tensor(np.linalg.inv(np.vander(np.arange(4.0), increasing=True)))
 
 
 def stencil(position: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Indices and weights, each ``(*position.shape, 4)``, of cubic interpolation on range(size)."""
+    """Indices and weights, each ``(*position.shape, 4)``, of cubic interpolation on range(size).
+
+    A spline, as in `Series`, ties each value to every knot. These four weights are the rows of a
+    banded least-squares problem, and let training move the knots at no cost of a solve.
+    """
     position = position.clamp(0, size - 1)
     first = (position.detach().floor() - 1).clamp(0, size - 4)
     u = (position - first)[..., None]
@@ -53,14 +60,16 @@ def smooth(position: Tensor, samples: Tensor, size: int) -> tuple[Tensor, float]
 
     bend = gram(sparse.diags_array([-1.0, 3, -3, 1], offsets=range(4), shape=(size - 3, size)))
     # A slight pull towards straight lines between the samples, or a long gap would be singular.
-    bend[0] += (pull := 1e-13 / size)
+    pull = 1e-13 / size
+    bend[0] += pull
     lines = pull * np.interp(np.arange(size), position.numpy(), y)
 
     def fits(use: np.ndarray, widths: np.ndarray) -> list[np.ndarray]:
-        normal, right = gram(A[use]), A[use].T @ y[use] / use.sum()
+        normal = gram(A[use])
+        right = A[use].T @ y[use] / use.sum()
         return [solveh_banded(normal + k * bend, right + k * lines, lower=True) for k in widths**6]
 
-    folds = [np.arange(len(y)) % 5 == k for k in range(5 if len(y) < 5000 else 1)]
+    folds = [np.arange(len(y)) % FOLDS == k for k in range(FOLDS if len(y) < PLENTY else 1)]
     misses = [np.square(A[out] @ np.transpose(fits(~out, WIDTHS)) - y[out, None]) for out in folds]
     miss = np.vstack(misses).mean(0)
     best = WIDTHS[miss <= miss.min() + 1e-9 * y.var()][-1:]
@@ -73,35 +82,37 @@ class Curve:
     The knots of the `grid` are `spacing` apart: as far as the smoothness of the signal allows.
     """
 
-    def __init__(self, t: Any, data: Any) -> None:
-        times = as_times(t, "t", 2)
-        data = torch.from_numpy(checks.samples(times, data)[1])
-        if not 0 < data.numel() <= MOST_VALUES:
-            raise ValueError(f"data may hold up to {MOST_VALUES:,} values, not {data.numel():,}")
-        self.t, self.data = torch.from_numpy(times - times[0]), data.reshape(len(times), -1)
-        self.ends, self.span, self.seen = times[[0, -1]], float(self.t[-1]), ~self.data.isnan()
-        if (counts := self.seen.sum(0)).min() < 10:
-            raise ValueError(f"every state needs at least 10 samples, not {counts.tolist()}")
+    def __init__(self, t: ArrayLike, data: ArrayLike) -> None:
+        times, values = checks.samples(as_times(t, "t", 2), data)
+        if values.size > MOST_VALUES:
+            raise ValueError(f"data may hold up to {MOST_VALUES:,} values, not {values.size:,}")
+        self.ends = times[[0, -1]]
+        self.t = torch.from_numpy(times - times[0])
+        self.span = float(self.t[-1])
+        self.data = torch.from_numpy(values).reshape(len(times), -1)
+        self.seen = ~self.data.isnan()
+        counts = self.seen.sum(0)
+        if counts.min() < FEWEST:
+            raise ValueError(f"every state needs at least {FEWEST} samples, not {counts.tolist()}")
         states = [(self.t[seen], x[seen]) for x, seen in zip(self.data.T, self.seen.T, strict=True)]
 
         size = min(round(self.span / float(self.t.diff().median())) + 1, 8 * len(times))
         self.step = self.span / (size - 1)
         while True:
             self.spacing = self.span / (size - 1)
-            values, widths = zip(
-                *(smooth(s / self.spacing, x, size) for s, x in states), strict=True
-            )
-            if min(widths) < 3 or size <= 100:
+            smoothed = [smooth(s / self.spacing, x, size) for s, x in states]
+            width = min(width for _, width in smoothed)
+            if width < 3 or size <= FEWEST_KNOTS:
                 break
-            size = max(round(1.5 * size / min(widths)), 100)
-        self.values = torch.stack(values, 1)
+            size = max(round(1.5 * size / width), FEWEST_KNOTS)  # a smoother 1.5 knots wide
+        self.values = torch.stack([curve for curve, _ in smoothed], 1)
         self.grid = torch.linspace(0, self.span, size, dtype=torch.float64)
 
         lost = torch.zeros(size, dtype=torch.bool)
         for s, _ in states:
             gaps = s.diff(prepend=self.t[:1], append=self.t[-1:])
             lost |= gaps[torch.searchsorted(s, self.grid)] > GAP * gaps.median()
-        self._lost = lost.cumsum(0)
+        self._lost = lost.cumsum(0)  # how many knots up to here lie in a long gap
 
     def __call__(self, s: Tensor) -> Tensor:
         """The curve at the times `s`, as ``(*s.shape, d)``."""
@@ -126,7 +137,8 @@ class Curve:
 
         Also each state's variance about those means, which pooling takes out of any error.
         """
-        knot, zeros = (self.t / self.spacing).round().long(), torch.zeros_like(self.values)
+        knot = (self.t / self.spacing).round().long()
+        zeros = torch.zeros_like(self.values)
         residuals = self.data - self(self.t)
         total = zeros.index_add(0, knot, residuals.nan_to_num())
         means = total / zeros.index_add(0, knot, self.seen.double())

@@ -134,9 +134,9 @@ def _in_units(layer: NeuralDDE, centre: Tensor, scale: Tensor, unit: float) -> N
     field = cast(MLP, layer.field)
     first = cast(torch.nn.Linear, field.net[0])
     last = cast(torch.nn.Linear, field.net[-1])
-    first.weight /= scale.repeat(1 + field.delays)
-    first.bias -= first.weight @ centre.repeat(1 + field.delays)
-    last.weight *= scale[:, None] / unit
-    last.bias *= scale / unit
+    first.weight.div_(scale.repeat(1 + field.delays))
+    first.bias.sub_(first.weight @ centre.repeat(1 + field.delays))
+    last.weight.mul_(scale[:, None] / unit)
+    last.bias.mul_(scale / unit)
     options = layer.options | {"dt": layer.options["dt"] * unit}
     return NeuralDDE(field, layer.delays * unit, learn_delays=True, **options)

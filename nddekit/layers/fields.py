@@ -12,7 +12,10 @@ class _Field(nn.Module):
 
     def __init__(self, net: nn.Sequential, size: int, delays: int, axis: int) -> None:
         super().__init__()
-        self.net, self.size, self.delays, self.axis = net, size, delays, axis
+        self.net = net
+        self.size = size
+        self.delays = delays
+        self.axis = axis
 
     def forward(self, t: Tensor, x: Tensor, *delayed: Tensor) -> Tensor:
         if len(delayed) != self.delays:

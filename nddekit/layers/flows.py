@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from nddekit.arrays import as_tensor
+from nddekit.arrays import as_array, as_tensor
 from nddekit.models.dde import DDE
 from nddekit.models.series import Series
 from nddekit.solver import solve
@@ -71,32 +72,40 @@ class NeuralDDE(nn.Module):
             or not ((bounds[:, 0] < start) & (start < bounds[:, 1])).all()
         ):
             raise ValueError(f"delays {start.tolist()} must start inside {bounds.tolist()}")
-        self.field, self.history_field = field, history_field
-        self.T, self.augment, self.options = T, augment, options
+        self.field = field
+        self.history_field = history_field
+        self.T = T
+        self.augment = augment
+        self.options = options
         self.register_buffer("start", start)
         self.register_buffer("bounds", bounds)
         self.shift = None if learn_delays is False else nn.Parameter(torch.zeros_like(start))
 
     @property
     def delays(self) -> Tensor:
-        """The delays, ``(k,)``: `start`, moved by `shift` on a scale that has no way out."""
+        """The delays, ``(k,)``. `shift` moves their logarithm, or their logit within `bounds`.
+
+        So no step of an optimiser can make a delay negative, or take it past a bound.
+        """
         if self.shift is None:
             return self.start.clone()
         if self.bounds is None:
             return self.start * self.shift.exp()
         low, high = self.bounds.T
-        return low.lerp(high, (((self.start - low) / (high - low)).logit() + self.shift).sigmoid())
+        share = (self.start - low) / (high - low)
+        return low.lerp(high, (share.logit() + self.shift).sigmoid())
 
-    def forward(self, history: Any, t: Any = None) -> Tensor:
+    def forward(self, history: Any, t: ArrayLike | None = None) -> Tensor:
         """x(T), shaped like the augmented input; or, given `t`, ``(len(t), *that shape)``."""
         return self.solve(history, t).x[-1 if t is None else slice(None)]
 
-    def solve(self, history: Any, t: Any = None) -> Solution:
+    def solve(self, history: Any, t: ArrayLike | None = None) -> Solution:
         """The whole solution, from a tensor or any other history that `nddekit.solve` takes."""
         t = [0.0, self.T] if t is None else t
         delays = self.delays
         if self.history_field is not None:
-            history = self._lead_in(self.history_field, history, float(t[0]), delays.max())
+            t0 = float(as_array(t, "t")[0])
+            history = self._lead_in(self.history_field, history, t0, delays.max())
         elif self.augment:
             history = self._augmented(history)
         return solve(DDE(self.field, delays), history, t, **self.options)
@@ -114,7 +123,8 @@ class NeuralDDE(nn.Module):
         """The history that the ODE makes from `x` on [t0 - τ, t0]."""
         if callable(x):
             raise TypeError("a NODE+NDDE makes its own history; give it a tensor, the value x(-τ)")
-        x, begin = self._augmented(x), t0 - tau.detach()
+        x = self._augmented(x)
+        begin = t0 - tau.detach()
         if tau.requires_grad:
             # To start δ earlier is to start from x + δ x'. Here δ is 0, but has τ's gradient.
             x = x + (tau - tau.detach()) * field(begin, x)
@@ -140,7 +150,7 @@ class NeuralODE(NeuralDDE):
         super().__init__(field, (), T, augment=augment, **options)
 
 
-def delay_bounds(bounds: Any) -> Tensor:
+def delay_bounds(bounds: ArrayLike) -> Tensor:
     """One pair (low, high) or several, as a ``(k, 2)`` tensor."""
     box = torch.atleast_2d(as_tensor(bounds, "bounds").detach().double()).clone()
     if box.shape[1:] != (2,) or not all(0 <= low < high < torch.inf for low, high in box):

@@ -1,16 +1,21 @@
 """A long series, cut into short windows that are solved as one batch."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from nddekit.models.series import Series
 from nddekit.progress import progress
 
 from .curve import Curve, interpolate
+from .flows import NeuralDDE
+
+Index = slice | Sequence[int] | np.ndarray | Tensor
 
 
 class Windows:
@@ -37,7 +42,12 @@ class Windows:
     """
 
     def __init__(
-        self, t: Any, data: Any, length: float, reach: float, stride: float | None = None
+        self,
+        t: ArrayLike,
+        data: ArrayLike,
+        length: float,
+        reach: float,
+        stride: float | None = None,
     ) -> None:
         stride = length / 8 if stride is None else stride
         if not (length > 0 and stride > 0 and reach >= 0):
@@ -47,8 +57,10 @@ class Windows:
             )
         curve = Curve(t, data)
         stride = curve.step * max(1, round(stride / curve.step))
-        starts, margin = torch.arange(0, curve.span, stride, dtype=torch.float64), 1e-6 * curve.step
-        first, last = (torch.searchsorted(curve.t, starts + s + margin) for s in (0, length))
+        starts = torch.arange(0, curve.span, stride, dtype=torch.float64)
+        margin = 1e-6 * curve.step  # so that rounding does not decide which window has a sample
+        first = torch.searchsorted(curve.t, starts + margin)
+        last = torch.searchsorted(curve.t, starts + length + margin)
         seen = curve.seen.any(1).cumsum(0)
         usable = curve.covers(starts, reach) & (starts + length <= curve.span + margin)
         usable &= seen[last - 1] > seen[first - 1]
@@ -57,16 +69,22 @@ class Windows:
                 f"no window of length {length:g} after a history of {reach:g} fits in these "
                 f"samples, which span {curve.span:g}; shorten one of them"
             )
-        self.curve, self.length, self.reach = curve, length, reach
-        self.starts, self._first, self._last = starts[usable], first[usable], last[usable]
+        self.curve = curve
+        self.length = length
+        self.reach = reach
+        self.starts = starts[usable]
+        self._first = first[usable]  # each window's samples are first, ..., last - 1
+        self._last = last[usable]
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def loss(self, layer: Any, index: Any = slice(None)) -> Tensor:
+    def loss(self, layer: nn.Module, index: Index = slice(None)) -> Tensor:
         """The mean squared error of the forecasts, over all windows or those in `index`."""
-        curve, starts, first = self.curve, self.starts[index], self._first[index]
-        module = getattr(layer, "module", layer)  # it may be inside DistributedDataParallel
+        curve = self.curve
+        starts = self.starts[index]
+        first = self._first[index]
+        module = cast(NeuralDDE, getattr(layer, "module", layer))  # in DistributedDataParallel
         if (module.delays > self.reach * (1 + 1e-6)).any():
             raise ValueError(
                 f"the delays {module.delays.tolist()} go beyond reach={self.reach:g}; raise reach, "
@@ -92,7 +110,8 @@ class Windows:
         """Train `layer` in place, by Adam on random batches, and return the loss at each step."""
         optimizer = torch.optim.Adam(layer.parameters(), lr)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        random, losses = np.random.default_rng(seed), []
+        random = np.random.default_rng(seed)
+        losses = []
         for _ in progress(range(steps), "training"):
             optimizer.zero_grad()
             loss = self.loss(layer, random.choice(len(self), min(batch, len(self)), replace=False))

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from nddekit.errors import SolveError
 from nddekit.reports import as_html, as_text
 
 MOST_ENTRIES = 8  # a larger tensor is checked along one random direction
+STEPS = [0.02 / 4**k for k in range(10)]  # of the differences, relative to the parameter
+CLOSE = 0.01  # a relative difference that may be the solver's error rather than a mistake
 
 
 class Row(NamedTuple):
@@ -47,7 +50,7 @@ class GradientReport:
 def check_gradient(
     loss: Callable[[], torch.Tensor],
     parameters: torch.nn.Module | Mapping[str, torch.Tensor],
-    gradient: Mapping[str, Any] | None = None,
+    gradient: Mapping[str, ArrayLike] | None = None,
     *,
     rtol: float = 1e-3,
 ) -> GradientReport:
@@ -85,7 +88,8 @@ def check_gradient(
         if gradient is None and not tensor.requires_grad:
             raise ValueError(f"{name!r} gets no gradient. Call requires_grad_() on it first.")
     if gradient is None:
-        J, tensors = loss(), [parameters[name] for name in names]
+        J = loss()
+        tensors = [parameters[name] for name in names]
         found = [torch.zeros_like(tensor) for tensor in tensors]
         if J.requires_grad:
             found = list(torch.autograd.grad(J, tensors, materialize_grads=True))
@@ -124,7 +128,10 @@ def _judge(
     direction: torch.Tensor,
     rtol: float,
 ) -> tuple[float, str]:
-    """Walk down the V of error against step, and judge `slope` by the steadiest differences."""
+    """Judge `slope` by the steadiest of a series of differences with ever shorter steps.
+
+    Their error first falls with the step, and then rises as rounding takes over.
+    """
     start = tensor.clone()
 
     def moved(h: float) -> float:
@@ -138,32 +145,44 @@ def _judge(
 
     scale = float((start * direction).norm()) or 1.0
     eps = max(torch.finfo(J.dtype).eps, torch.finfo(tensor.dtype).eps)
-    central = estimate = floor = best = math.nan
-    doubt, descending = math.inf, True
-    for h in (0.02 * scale / 4**k for k in range(10)):
-        up, down = moved(h), moved(-h)
+    central = estimate = math.nan  # at the present step, without and with extrapolation
+    floor = math.nan  # a slope that is small for this loss
+    best = math.nan  # the steadiest estimate so far
+    doubt = math.inf  # and its error
+    descending = True
+    for h in (scale * step for step in STEPS):
+        up = moved(h)
+        down = moved(-h)
         if math.isnan(floor):  # at a minimum the slope is 0, so measure it against slopes nearby
             floor = 0.01 * scale * abs(up - 2 * float(J) + down) / h**2
-        coarse, central = central, (up - down) / (2 * h)
-        before, estimate = estimate, (16 * central - coarse) / 15  # cancels the error in h²
+        coarse = central
+        central = (up - down) / (2 * h)
+        before = estimate
+        estimate = (16 * central - coarse) / 15  # Richardson's rule cancels the error in h²
         error = abs(estimate - before) + eps * abs(float(J)) / h
         allowed = rtol * max(abs(estimate), floor)
         if (error <= allowed and abs(slope - estimate) <= allowed) or slope == estimate == before:
             return estimate, "agrees"
-        # Below the bottom of the V, differences can settle again, on the slope of an adaptive
-        # solver's own error. They must not be used to condemn a gradient.
+        # Once the error has begun to grow again, differences can settle a second time, on the
+        # slope of an adaptive solver's own error. They must not be used to condemn a gradient.
         if descending and error < doubt:
-            best, doubt = estimate, error
-        elif descending and doubt < 0.01 * abs(best) and math.isfinite(error):
-            descending, doubt = False, max(doubt, error / 4)
+            best = estimate
+            doubt = error
+        elif descending and doubt < CLOSE * abs(best) and math.isfinite(error):
+            descending = False
+            doubt = max(doubt, error / 4)
     if math.isfinite(slope) and not abs(slope - best) > rtol * abs(best) + 4 * doubt:
         return best, "UNCLEAR: the loss is too rough here; tighten the solver or use float64"
     rounding = 1e6 * eps * abs(float(J)) / scale
     if math.isfinite(slope) and doubt > 0.1 * max(abs(best), floor) + rounding:
         return best, "UNCLEAR: the differences do not settle, as in chaos; shorten the span"
+    return best, f"WRONG: {_fault(slope, best)}"
+
+
+def _fault(slope: float, right: float) -> str:
     if slope == 0:
-        return best, "WRONG: no gradient arrives"
-    if math.isclose(slope, -best, rel_tol=0.01):
-        return best, "WRONG: the sign is reversed"
-    small = math.isclose(slope, best, rel_tol=0.01)
-    return best, f"WRONG: off by {abs(slope - best):.2g}" + ", unless the solver is coarse" * small
+        return "no gradient arrives"
+    if math.isclose(slope, -right, rel_tol=CLOSE):
+        return "the sign is reversed"
+    excuse = ", unless the solver is coarse" if math.isclose(slope, right, rel_tol=CLOSE) else ""
+    return f"off by {abs(slope - right):.2g}{excuse}"
