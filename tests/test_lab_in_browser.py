@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 from playwright.sync_api import expect
@@ -105,3 +106,109 @@ def test_the_controls_act_during_training():
         t, start = np.linspace(0, 10, 101), logistic(r=1.75, a=1.75, tau=1.75)
         record = nk.train(start, t, nk.solve(logistic(), 2.0, t).x, threshold=1e-5)
         shows(f"Converged · epoch {record.epochs} ")
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    """A notebook with a slow dashboard, a cell to play in, and one that keeps the kernel busy."""
+    sources = [
+        "import time\nimport nddekit as nk\nlab = nk.dashboard()\nlab.controls['lr'].value = 1e-4",
+        "lab",
+        "shown = globals().get('shown', 0) + 1\nlab if shown == 1 else nk.explore(lab.model)",
+        "print('busy', flush=True)\ntime.sleep(3)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(s) for s in sources])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    path = tmp_path_factory.mktemp("lab") / "scratch.ipynb"
+    nbformat.write(notebook, path)
+    with open_notebook(path) as page:
+        run_cell(page, 0)
+        run_cell(page, 1)
+        yield page
+
+
+def run_cell(page, index, wait=True):
+    page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+    command = "jupyterapp.commands.execute('notebook:run-cell').then(() => null)"
+    page.evaluate(command if wait else f"void {command}")
+
+
+class Lab:
+    """The dashboard in the second cell, after Reset."""
+
+    def __init__(self, page):
+        self.cell = page.locator(".jp-CodeCell").nth(1)
+        self.status = self.cell.locator(".widget-html-content")
+        self.press("Reset")
+        self.shows("Ready · epoch 0 ")
+
+    def press(self, name):
+        self.cell.get_by_role("button", name=name).dispatch_event("click")
+
+    def shows(self, text):
+        expect(self.status).to_contain_text(text, timeout=PATIENCE)
+
+    def read(self, name):
+        return float(re.search(rf"{name} =? ?(\S+)", self.status.inner_text())[1])
+
+
+def test_a_slow_browser_keeps_control(scratch):
+    lab = Lab(scratch)
+    throttle = scratch.context.new_cdp_session(scratch)
+    throttle.send("Emulation.setCPUThrottlingRate", {"rate": 20})
+    try:
+        lab.press("Start")
+        lab.shows(re.compile(r"Training · epoch \d\d"))
+        slider = lab.cell.locator(".widget-slider").first
+        handle = slider.locator(".noUi-handle")
+        track = slider.locator(".noUi-base").bounding_box()
+        handle.hover(force=True)
+        scratch.mouse.down()
+        scratch.mouse.move(track["x"] + track["width"] / 2, track["y"], steps=2)  # to τ = 3
+        held = handle.get_attribute("aria-valuenow")
+        lab.shows(re.compile(r"τ = (2\.9|3)"))
+        assert handle.get_attribute("aria-valuenow") == held
+        scratch.mouse.up()
+
+        # Read the epoch and click in one turn of the browser, so that no frame falls between.
+        clicked_at = lab.cell.evaluate("""cell => {
+            [...cell.querySelectorAll('button')].find(b => b.innerText.includes('Pause')).click();
+            return +cell.innerText.match(/epoch (\\d+)/)[1];
+        }""")
+        lab.shows("Paused")
+        assert lab.read("epoch") <= clicked_at + 3
+        assert lab.read("τ") == pytest.approx(float(held) / 100, abs=0.02)
+    finally:
+        throttle.send("Emulation.setCPUThrottlingRate", {"rate": 1})
+
+
+def test_clicks_count_while_another_cell_runs(scratch):
+    lab = Lab(scratch)
+    run_cell(scratch, 3, wait=False)
+    expect(scratch.locator(".jp-OutputArea-output", has_text="busy")).to_be_attached(
+        timeout=PATIENCE
+    )
+    for _ in range(5):
+        lab.press("Step")
+    lab.shows("Paused · epoch 5 ")
+
+
+def test_a_dashboard_outlives_a_scratch_cell_that_showed_it(scratch):
+    lab = Lab(scratch)
+    run_cell(scratch, 2)
+    run_cell(scratch, 2)
+    lab.press("Step")
+    lab.shows("Paused · epoch 1 ")
+
+
+def test_a_saved_notebook_reopens_with_its_picture(scratch):
+    lab = Lab(scratch)
+    still = lab.cell.locator(".nddekit-still img")
+    expect(still).to_be_hidden()
+    scratch.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    scratch.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    scratch.reload()
+    error = lab.cell.get_by_text("model not found")
+    expect(error).to_be_attached(timeout=PATIENCE)
+    expect(error).to_be_hidden()
+    expect(still).to_be_visible()

@@ -255,3 +255,45 @@ def test_a_blow_up_is_nan_in_a_landscape():
 def test_bad_grids_are_explained(over, message):
     with pytest.raises(ValueError, match=message):
         nk.landscape(lagged(), SHORT, exact(SHORT), over)
+
+
+def cycle(settling, noise=0.0):
+    """The logistic equation at τ = 1.9, recorded after it has run from rest for so long."""
+    t = np.linspace(0, 20, 101)
+    x = nk.solve(nk.systems.logistic(tau=1.9), 0.5, np.r_[-settling - 1e-9, t]).x.detach()[1:]
+    return t, x + noise * x.std() * torch.randn_like(x)
+
+
+# At 62 the record begins in a trough, where noise would hide the first miss. That gets the note.
+@pytest.mark.parametrize(("settling", "noise"), [(2.6, 0), (2.6, 0.05), (6, 0), (6, 0.05), (62, 0)])
+def test_the_default_history_is_questioned_on_a_record_that_is_already_moving(settling, noise):
+    t, data = cycle(settling, noise)
+    with pytest.warns(RuntimeWarning, match=r"moving already.*history=nk\.Series"):
+        nk.train(nk.systems.logistic(tau=1.85), t, data, lr=0.02, epochs=3)
+    with pytest.warns(RuntimeWarning, match="moving already"):
+        nk.landscape(nk.systems.logistic(tau=1.85), t, data, {"tau": [1, 2]})
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_history_that_the_warning_advises_finds_the_delay():
+    t, data = cycle(62)
+    past = nk.Series(t, data)
+    record = nk.train(
+        nk.systems.logistic(tau=1.7), t[15:], data[15:], history=past, lr=0.01, epochs=300
+    )
+    assert record.final["tau"] == pytest.approx(1.9, abs=0.02)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("noise", [0, 0.05, 0.3])
+@pytest.mark.parametrize("tau", [0.3, 1.0, 1.9, 3.0, 6.0])
+def test_a_record_from_rest_is_not_questioned_however_poor_the_model(tau, noise):
+    nk.train(nk.systems.logistic(r=0.8, tau=tau), *cycle(0, noise), lr=0.02, epochs=3)
+
+
+@pytest.mark.filterwarnings("ignore:This record")
+@pytest.mark.parametrize("settling", [0, 6, 62])
+def test_a_run_from_the_default_history_that_stalls_far_from_the_data_has_a_note(settling):
+    record = nk.train(nk.systems.logistic(tau=1.7), *cycle(settling, 0.03), lr=0.03, epochs=200)
+    assert ("moving already" in repr(record)) == (settling > 0)
+    assert (abs(record.final["tau"] - 1.9) > 0.05) == (settling > 0)

@@ -12,6 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 import nddekit as nk
 from nddekit import plots
 from nddekit.systems import logistic, planar_tanh
+from nddekit.training.landscapes import Landscape
 from nddekit.widgets import LiveFigure
 from nddekit.widgets.examples import EXAMPLES
 
@@ -126,14 +127,15 @@ def test_the_explorer_follows_its_sliders_and_leaves_the_model_alone(kind):
     live = nk.explore(model, 1.0, [0, 0.5, 1, 1.5, 2])
     live.sliders["tau" if kind == "equation" else "delays"].value = 0.5
     live.sliders["x0"].value = 2
-    series, orbit = live.advance(dict(live._inbox))
+    live.frame()
+    series, orbit = (ax.lines[0] for ax in live.screen.figure.axes)
     assert series.get_ydata()[-1] == pytest.approx(2 * -5 / 128, abs=1e-6)
     assert orbit.get_xydata()[1] == pytest.approx([1, 2])
     assert model.delays.item() == 1
 
 
 def test_the_explorer_takes_systems_and_explains_bad_ranges():
-    assert len(nk.explore(planar_tanh(), [1.0, 2.0]).advance({})) == 3
+    assert len(nk.explore(planar_tanh(), [1.0, 2.0]).advance([])) == 3
     with pytest.raises(ValueError, match="'tua'"):
         nk.explore(logistic(), ranges={"tua": (0, 1)})
     with pytest.raises(ValueError, match="low before high"):
@@ -144,7 +146,9 @@ def test_the_dashboard_takes_the_steps_of_train(data):
     lab = nk.dashboard().run(5)
     record = nk.train(logistic(r=1.75, a=1.75, tau=1.75), T, data, lr=0.05, epochs=5)
     assert lab.record.loss == pytest.approx(record.loss, rel=1e-5)
-    assert lab.controls["delay"].value == round(100 * lab.model.tau.item()) and not lab._inbox
+    assert lab.controls["delay"].value == round(100 * lab.model.tau.item())
+    lab.frame()  # the slider's own move must not come back as a drag
+    assert lab.model.tau.item() == pytest.approx(record.final["tau"], rel=1e-5)
 
 
 def test_controls_act_during_training():
@@ -182,9 +186,9 @@ def test_every_ready_made_problem_is_learned_and_noise_sets_a_floor():
         move(lab, "system", name)
         lab.run(1000)
         assert lab.record.converged, name
-        assert lab.record.final["tau"] == pytest.approx(lab.example.truth["tau"], abs=0.01)
+        assert lab.record.final["tau"] == pytest.approx(lab.shown.example.truth["tau"], abs=0.01)
     move(lab, "noise", "25%")
-    spread = lab.example.objective.data.std().item()
+    spread = lab.shown.example.objective.data.std().item()
     assert lab.record.loss[-1] == pytest.approx(10 * (0.25 * spread) ** 2, rel=0.4)
 
 
@@ -192,18 +196,18 @@ def test_the_adjoint_panel_has_the_papers_sign():
     """x' = -x(t - 1) and J = x(1.5): λ is -1 after t = 0.5, and -1/2 at the start."""
     model = nk.systems.decay(a=0.0, b=-1.0, tau=1.0)
     lab = nk.dashboard(model, [0, 1.5], [1, 0], loss=lambda x, data: x[-1, 0], threshold=-9)
-    t, adjoint = (values[:-1] for values in lab.panels.lines["A"].get_data())
+    t, adjoint = (values[:-1] for values in lab.shown.panels.lines["adjoint"].get_data())
     assert adjoint == pytest.approx(-np.minimum(0.5 + t, 1), abs=0.01)  # first order in the step
 
 
 def test_the_landscape_is_the_slice_through_the_present_values(data):
     lab = nk.dashboard(logistic(tau=1.2, a=1.3), T, data).run(3)
     scans = []
-    lab.survey.publish = scans.append
+    lab.shown.survey.publish = scans.append
     press(lab, "Step")
     while not scans:
         lab.frame()
-    lab.survey.work(0.2)
+    lab.shown.survey.work(0.2)
     direct = nk.landscape(lab.model, T, data, scans[-1].axes)
     assert np.nanmedian(abs(scans[-1].loss / direct.loss - 1)) < 1e-3
 
@@ -218,3 +222,89 @@ def test_a_network_is_trained_in_place_and_reset(data):
     assert lab.model is model and not torch.equal(net.weight, before)
     press(lab, "Reset")
     assert torch.equal(net.weight, before)
+
+
+@pytest.mark.parametrize("over", [{"r": [-3, -2, 0.5, 1]}, {"r": [-3, 1], "tau": [0.5, 1]}])
+def test_a_landscape_and_its_picture_count_the_solves_that_failed(data, over):
+    land = nk.landscape(logistic(), T, data, over)  # with r < 0 and x > 1, x blows up
+    assert land.failed == 2 and "2 of the solves failed" in repr(land)
+    ax = plots.landscape(land, blank())
+    assert [note.get_text() for note in ax.texts] == ["grey: 2 of 4 solves failed"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(3,), (3, 2)])
+def test_a_landscape_on_which_every_solve_failed_is_drawn(shape):
+    axes = {name: np.arange(size) for name, size in zip("ab", shape, strict=False)}
+    ax = plots.landscape(Landscape(axes, np.full(shape, np.nan)), blank())
+    FigureCanvasAgg(ax.figure).draw()
+    assert "solves failed" in ax.texts[0].get_text()
+
+
+def test_a_picture_of_a_batch_counts_its_failed_members():
+    x = nk.solve(logistic(r=[1.0, -3.0, 0.5]), 2.0, T, on_failure="nan").x
+    assert plots.series(T, x, blank()).texts[0].get_text() == "1 of 3 curves end in NaN"
+
+
+def test_clicks_that_wait_while_the_kernel_is_busy_all_count():
+    lab = nk.dashboard()
+    for name in ["Step", "Step", "Reset", "Step", "Step", "Step"]:
+        lab.buttons[name].click()
+    lab.frame()
+    assert lab.record.epochs == 3 and not lab.running
+
+
+def test_the_slider_moves_only_when_no_hand_can_be_on_it():
+    lab = nk.dashboard()
+    slider = lab.controls["delay"]
+    written = []
+    slider.observe(lambda change: written.append(change.new), "value")
+    press(lab, "Start")
+    lab.frame()
+    move(lab, "delay", 120)
+    while lab.running:  # until it converges, with the handle perhaps still held
+        lab.shown.step()
+    lab.frame()
+    assert written == [120] and "Converged" in lab.status.value
+    press(lab, "Pause")
+    assert written == [120, 100]
+
+
+def test_a_look_at_another_problem_leaves_the_users_record_alone(data):
+    model = logistic(tau=1.3)
+    mine = nk.dashboard(model, T, data).run(3)
+    record = mine.record
+    move(mine, "system", "El Niño")
+    move(mine, "noise", "10%")
+    press(mine, "Step")
+    assert mine.record is record and mine.model is model and record.epochs == 3
+    move(mine, "system", "your model")
+    press(mine, "Step")
+    assert mine.record is record and record.epochs == 4
+
+
+def test_the_fit_and_the_dot_stay_in_their_frames(data):
+    lab = nk.dashboard(logistic(r=1.75, tau=1.75), T, data, ranges={"tau": (0, 3)}, fixed="a")
+    exact = nk.dashboard(logistic(tau=1 + 1e-6), T, data, ranges={"tau": (0, 3)})
+    for line in lab.shown.panels.lines["fit"], exact.shown.panels.here:
+        low, high = line.axes.get_ylim()
+        assert low <= np.nanmin(line.get_ydata()) <= np.nanmax(line.get_ydata()) <= high
+
+
+def test_a_frame_waits_for_the_browser_to_confirm_the_last():
+    async def drive():
+        lab = nk.dashboard()
+        receipts = lab.receipts
+        receipts.returned.value = receipts.sent.value  # as the link does in a browser
+        lab.start()
+        lab.buttons["Start"].click()
+        for epoch in 1, 2, 3:
+            while lab.record.epochs < epoch:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.2)
+            assert lab.record.epochs == epoch
+            receipts.returned.value = receipts.sent.value
+        lab.close()
+        assert "Stopped" in lab.status.value and not lab.running
+
+    asyncio.run(asyncio.wait_for(drive(), 60))

@@ -32,6 +32,8 @@ def run(path: Path) -> None:
         cell.metadata = {key: cell.metadata[key] for key in ["tags"] if key in cell.metadata}
         if cell.cell_type == "code":
             cell.outputs = [out for out in cell.outputs if out.get("data") != {}]  # progress bars
+            for out in cell.outputs:  # a saved widget is dead, and would hide its picture
+                out.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
             if cell.source.startswith("# Check") and "answers." not in cell.source:
                 cell.metadata["jupyter"] = {"source_hidden": True}
     nbformat.write(notebook, path)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nddekit.backends.tensor.capture import leaf_nodes
@@ -18,18 +19,22 @@ from nddekit.progress import progress
 
 from . import parameters
 from .objective import Loss, Objective
+from .parameters import Model
+from .rest import doubts, warn_of_motion, was_moving
 
 RECORDED = 1024  # the path of a larger tensor is not kept
+RETREATS = 60  # halvings of a step that made a delay negative, after which nothing is left of it
 
 
 @dataclass(repr=False)
 class TrainingRecord:
     """The path of a run. Row k holds the values after k steps, and the loss at those values."""
 
-    model: Any
+    model: Model
     reason: str = "running"  # then "threshold", "epochs", "interrupted" or "diverged"
     losses: list[float] = field(default_factory=list)
     rows: list[dict[str, np.ndarray]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # reasons to doubt the result
 
     @property
     def epochs(self) -> int:
@@ -59,10 +64,11 @@ class TrainingRecord:
     def __repr__(self) -> str:
         values = [f"{k} = {v:.4g}" for k, v in self.final.items() if isinstance(v, float)]
         summary = ", ".join([f"loss {self.losses[-1]:.2g}", *values[:8]])
-        return f"TrainingRecord({self.epochs} epochs, {self.reason}: {summary})"
+        line = f"TrainingRecord({self.epochs} epochs, {self.reason}: {summary})"
+        return "\n".join([line, *self.notes])
 
 
-def _floored(model: Any) -> list[Tensor]:
+def _floored(model: Model) -> list[Tensor]:
     """The tensors that are delays outright, and so stop at zero."""
     named = parameters.tensors(model)
     if not isinstance(model, EquationModel):
@@ -90,7 +96,8 @@ class Training:
                 f"optimizer is a {type(optimizer).__name__}; give the class, as in "
                 "optimizer=torch.optim.SGD, and the learning rate as lr="
             )
-        self.objective, self.make_optimizer = objective, optimizer
+        self.objective = objective
+        self.make_optimizer = optimizer
         self.record = TrainingRecord(objective.model)
         self.tensors = dict(objective.tensors)
         for name, tensor in self.tensors.items():
@@ -112,7 +119,7 @@ class Training:
         """Solve, and fill in the gradients. A step that made a delay negative is cut short."""
         for tensor in self._floored:
             tensor.data.clamp_(min=0)
-        for retreats_left in reversed(range(60)):
+        for retreats_left in reversed(range(RETREATS)):
             try:
                 solution = self.objective.solve()
                 break
@@ -154,9 +161,9 @@ class Training:
 
 
 def train(
-    model: Any,
-    t: Any,
-    data: Any,
+    model: Model,
+    t: ArrayLike,
+    data: ArrayLike,
     *,
     history: Any = None,
     epochs: int = 1000,
@@ -179,8 +186,9 @@ def train(
     t, data
         Times (n,) and measurements (n,) or (n, ...), shaped like the solution. NaN is a gap.
     history
-        As for `nk.solve`; by default the first row of data. A tensor that requires a gradient is
-        learned, and recorded as "x0".
+        As for `nk.solve`. By default the system rests at the first row of data until then, and a
+        record that contradicts this gets a warning. A tensor that requires a gradient is learned,
+        and recorded as "x0".
     epochs, lr, threshold
         Stop after so many steps at this learning rate, or once the loss is below the threshold.
     loss
@@ -211,6 +219,7 @@ def train(
         raise ValueError(f"epochs is {epochs} and lr is {lr}; give epochs >= 0 and a positive lr")
     training = Training(Objective(model, t, data, history, loss, options), optimizer, fixed)
     record = training.record
+    moving = was_moving(training.objective)
     try:
         with progress(label="training", total=epochs) as bar:
             for value in training.steps(lr):
@@ -228,4 +237,7 @@ def train(
             advice = "The model keeps its last good values; try a smaller lr."
             message = f"training diverged after {record.epochs} epochs: {error}\n{advice}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if moving or (record.reason != "interrupted" and was_moving(training.objective)):
+        warn_of_motion()
+    record.notes = doubts(training.objective, training.solution.x, record.losses)
     return record

@@ -6,10 +6,11 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from nddekit.checks import grid
 from nddekit.errors import SolveError
@@ -19,8 +20,11 @@ from nddekit.solver import solve
 
 from . import parameters
 from .objective import Loss, Objective
+from .parameters import Model, Place
+from .rest import warn_of_motion, was_moving
 
 MAX_POINTS = 25_000_000
+BATCH = 2**20  # numbers in the solutions of one batch
 
 
 @dataclass(repr=False)
@@ -29,6 +33,11 @@ class Landscape:
 
     axes: dict[str, np.ndarray]
     loss: np.ndarray
+
+    @property
+    def failed(self) -> int:
+        """How many of the solves failed, as when the solution blows up."""
+        return int(np.isnan(self.loss).sum())
 
     def minima(self) -> list[dict[str, float]]:
         """Inner grid points that are lower than all their neighbours, lowest first."""
@@ -45,14 +54,17 @@ class Landscape:
         ]
 
     def __repr__(self) -> str:
-        return f"Landscape({' × '.join(f'{len(v)} of {k}' for k, v in self.axes.items())})"
+        size = " × ".join(f"{len(values)} of {name}" for name, values in self.axes.items())
+        failures = f"; {self.failed:,} of the solves failed" if self.failed else ""
+        return f"Landscape({size}{failures})"
 
 
 def _batched(
-    objective: Objective, points: dict[tuple, np.ndarray], count: int, state: torch.Size
+    objective: Objective, points: dict[Place, np.ndarray], count: int, state: torch.Size
 ) -> np.ndarray:
     """One compiled call for all the points, on an axis in front of any batch that there is."""
-    model, history = objective.model, objective.history
+    model = cast(EquationModel, objective.model)
+    history = objective.history
     options: dict[str, Any] = objective.options | {"on_failure": "nan"}
     stacks: dict[str, torch.Tensor] = {}
     with torch.no_grad():
@@ -71,7 +83,7 @@ def _batched(
         return objective.each(x).cpu().numpy()
 
 
-def _one_by_one(objective: Objective, points: dict[tuple, np.ndarray], count: int) -> np.ndarray:
+def _one_by_one(objective: Objective, points: dict[Place, np.ndarray], count: int) -> np.ndarray:
     """The members of an `nk.DDE` batch share their delays, so each point is a solve of its own."""
     losses = np.full(count, np.nan)
     with parameters.borrowed(objective.tensors):
@@ -94,23 +106,26 @@ def scan(objective: Objective, land: Landscape, pause: float) -> Iterator[int]:
             options: dict[str, Any] = objective.options | {"on_failure": "nan"}
             x = solve(objective.model, objective.history, objective.t, **options).x
         losses = functools.partial(_batched, state=x.shape[1:])
-    largest = 2**20 // objective.data.numel() + 1
-    done, count = 0, 16 if compiled else 1
+    largest = BATCH // objective.data.numel() + 1
+    done = 0
+    count = 16 if compiled else 1
     while done < land.loss.size:
-        start, count = time.perf_counter(), min(count, land.loss.size - done)
+        start = time.perf_counter()
+        count = min(count, land.loss.size - done)
         indices = np.unravel_index(np.arange(done, done + count), land.loss.shape)
         columns = [axis[i] for axis, i in zip(land.axes.values(), indices, strict=True)]
         land.loss[indices] = losses(objective, dict(zip(places, columns, strict=True)), count)
-        growth = min(pause / (time.perf_counter() - start), 8)
+        growth = min(pause / (time.perf_counter() - start), 8)  # later points may be slower
         yield count
-        done, count = done + count, min(math.ceil(count * growth), largest)
+        done += count
+        count = min(math.ceil(count * growth), largest)
 
 
 def landscape(
-    model: Any,
-    t: Any,
-    data: Any,
-    over: Mapping[str, Any],
+    model: Model,
+    t: ArrayLike,
+    data: ArrayLike,
+    over: Mapping[str, ArrayLike],
     *,
     history: Any = None,
     loss: Loss = "integral",
@@ -139,7 +154,10 @@ def landscape(
     if isinstance(history, int | float) and "x0" in axes:
         history = parameters.constant(model, history)
     land = Landscape(axes, np.full([len(axis) for axis in axes.values()], np.nan))
+    objective = Objective(model, t, data, history, loss, options)
     with progress(label="landscape", total=land.loss.size) as bar:
-        for count in scan(Objective(model, t, data, history, loss, options), land, 0.2):
+        for count in scan(objective, land, 0.2):
             bar.update(count)
+    if was_moving(objective):
+        warn_of_motion()
     return land

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nddekit.arrays import as_times
@@ -12,6 +13,7 @@ from nddekit.solver import solve
 from nddekit.solver.solution import Solution
 
 from . import parameters
+from .parameters import Model
 
 Loss = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -20,13 +22,22 @@ class Objective:
     """A model, the data, and the loss between them. `nk.train` describes the arguments."""
 
     def __init__(
-        self, model: Any, t: Any, data: Any, history: Any, loss: Loss, options: dict[str, Any]
+        self,
+        model: Model,
+        t: ArrayLike,
+        data: ArrayLike,
+        history: Any,
+        loss: Loss,
+        options: dict[str, Any],
     ) -> None:
-        self.model, self.loss, self.options = model, loss, options
+        self.model = model
+        self.loss = loss
+        self.options = options
         self.t = torch.from_numpy(as_times(t, "t", 2))
         self.data = torch.from_numpy(samples(self.t, data, most_axes=None)[1])
         if not callable(loss):
             require_known(loss, ("integral", "squares"), "loss, nor a function of (x, data)")
+        self.assumes_rest = history is None
         if history is None:
             if self.data[0].isnan().any():
                 raise ValueError("the first row of data has a gap, so give the history yourself")
@@ -37,9 +48,11 @@ class Objective:
         weight = torch.ones_like(self.t)
         if loss == "integral":  # the trapezoidal rule, and the terminal cost
             half = self.t.diff() / 2
-            weight = torch.cat([half, weight[:1]]) + torch.cat([0 * weight[:1], half])
+            weight[:-1] = half
+            weight[1:] += half
         rows = self.data.reshape(len(weight), -1)
-        self._weight, self._target = weight.to(rows)[:, None] * ~rows.isnan(), rows.nan_to_num()
+        self._weight = weight[:, None] * ~rows.isnan()
+        self._target = rows.nan_to_num()
 
     def solve(self) -> Solution:
         """The solution at the model's present values."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,10 +13,14 @@ from nddekit.models.dde import DDE
 from nddekit.models.equation import EquationModel
 from nddekit.models.shapes import entry_name
 
+Model = EquationModel | DDE
+Place = tuple[str, tuple[int, ...]]  # a tensor's name, and an index into it
+Item = TypeVar("Item")
+
 SMALL = 64  # entries of a tensor that are listed, drawn and offered as sliders
 
 
-def tensors(model: Any, history: Any = None) -> dict[str, Tensor]:
+def tensors(model: Model, history: object = None) -> dict[str, Tensor]:
     """The model's tensors, and the history's. A constant history is "x0", as in the paper."""
     if isinstance(model, EquationModel):
         named = dict(model.values())
@@ -35,7 +39,9 @@ def tensors(model: Any, history: Any = None) -> dict[str, Tensor]:
     return named
 
 
-def entries(named: Mapping[str, Any], wanted: Iterable[str] = ()) -> dict[str, tuple[str, tuple]]:
+def entries(
+    named: Mapping[str, Tensor | np.ndarray], wanted: Iterable[str] = ()
+) -> dict[str, Place]:
     """Name and index of each single number, such as "tau" or "delays[1]", in the small tensors.
 
     A large tensor is listed too if one of its entries is `wanted`.
@@ -50,19 +56,19 @@ def entries(named: Mapping[str, Any], wanted: Iterable[str] = ()) -> dict[str, t
     return found
 
 
-def locate(named: Mapping[str, Any], names: Collection[str]) -> dict[str, tuple[str, tuple]]:
+def locate(named: Mapping[str, Tensor | np.ndarray], names: Collection[str]) -> dict[str, Place]:
     """The `entries` of those names."""
     return select(entries(named, names), names)
 
 
-def select(options: Mapping[str, Any], names: Any) -> dict[str, Any]:
+def select(options: Mapping[str, Item], names: Collection[str]) -> dict[str, Item]:
     """The named items, or an error that lists the names there are."""
     for name in names:
         require_known(name, options, "parameter")
     return {name: options[name] for name in names}
 
 
-def delays(model: Any) -> list[str]:
+def delays(model: Model) -> list[str]:
     """Names of the single numbers that set the delays."""
     places = entries(tensors(model))
     if isinstance(model, DDE):
@@ -99,15 +105,15 @@ def borrowed(named: Mapping[str, Tensor]) -> Iterator[None]:
         restore(named, saved)
 
 
-def knobs(model: Any, history: Any = None) -> list[str]:
+def knobs(model: Model, history: object = None) -> list[str]:
     """Names of the numbers worth a slider: the delays, then single ones outside layers."""
     alone = [name for name, tensor in tensors(model, history).items() if tensor.numel() == 1]
     alone = [name for name in alone if not name.endswith((".weight", ".bias"))]
     return list(dict.fromkeys(delays(model) + alone))
 
 
-def constant(model: Any, value: Any) -> Tensor:
+def constant(model: Model, value: float | Tensor) -> Tensor:
     """A constant history, of the dtype and on the device of the model's weights."""
     weights = [tensor for name, tensor in tensors(model).items() if "delays" not in name]
-    value = torch.as_tensor(value, dtype=torch.float64)
-    return value.to(weights[0] if weights and isinstance(model, DDE) else value, copy=True)
+    level = torch.as_tensor(value, dtype=torch.float64)
+    return level.to(weights[0] if weights and isinstance(model, DDE) else level, copy=True)

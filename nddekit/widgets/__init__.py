@@ -2,6 +2,6 @@
 
 from .control import dashboard
 from .explorer import explore
-from .live import LiveFigure
+from .sliders import LiveFigure
 
 __all__ = ["LiveFigure", "dashboard", "explore"]

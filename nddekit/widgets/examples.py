@@ -8,15 +8,18 @@ import numpy as np
 import torch
 
 from nddekit import systems
+from nddekit.models.equation import Equation
 from nddekit.solver import solve
 from nddekit.training.objective import Objective
+
+Ranges = dict[str, tuple[float, float]]  # the landscape's axes. The first also has the slider
 
 
 class Example(NamedTuple):
     """Something to learn, and how to show it."""
 
     objective: Objective
-    ranges: dict[str, tuple[float, float]]
+    ranges: Ranges
     lr: float
     threshold: float
     truth: dict[str, float]
@@ -24,43 +27,16 @@ class Example(NamedTuple):
     fixed: Iterable[str] = ()
 
 
-# equation, history, T, learning rate, truth, start, and the landscape's axes
-_PLANS: dict[str, tuple] = {
-    "delayed logistic": (
-        *(systems.logistic, 2.0, 10, 0.05),
-        {"r": 1, "a": 1, "tau": 1},
-        {"r": 1.75, "a": 1.75, "tau": 1.75},
-        {"tau": (0, 6), "r": (0, 2.5)},
-    ),
-    "delayed decay": (
-        *(systems.decay, 2.0, 10, 0.1),
-        {"a": -2, "b": -2, "tau": 1},
-        {"a": -3, "b": -3, "tau": 2},
-        {"tau": (0, 4), "b": (-4, 0)},
-    ),
-    "El Niño": (
-        *(systems.el_nino, 1.0, 40, 0.05),
-        {"alpha": 0.75, "tau": 6},
-        {"alpha": 1.1, "tau": 7},
-        {"tau": (0, 16), "alpha": (0.3, 1.5)},
-    ),
-    "Mackey-Glass": (
-        *(systems.mackey_glass, 0.5, 12, 0.02),
-        {"beta": 2, "gamma": 1, "n": 9.65, "tau": 2},
-        {"beta": 1.5, "tau": 2.4},
-        {"tau": (0, 6), "beta": (1, 3)},
-    ),
-    "planar tanh": (
-        *(systems.planar_tanh, [1.0, 2.0], 12, 0.05),
-        {"a12": 1, "tau": 1.5},
-        {"a12": 2, "tau": 2},
-        {"tau": (0, 5), "a12": (0, 3)},
-    ),
-}
-
-
-def _example(name: str) -> Example:
-    equation, history, end, lr, truth, start, ranges = _PLANS[name]
+def _example(
+    equation: Equation,
+    history: float | list[float],
+    end: float,
+    lr: float,
+    truth: dict[str, float],
+    start: dict[str, float],
+    ranges: Ranges,
+) -> Example:
+    """Clean data from the truth. Only the parameters that `start` names are learned."""
     t = np.linspace(0, end, 101)
     data = solve(equation(**truth), history, t).x
     objective = Objective(equation(**truth | start), t, data, history, "integral", {})
@@ -68,4 +44,55 @@ def _example(name: str) -> Example:
     return Example(objective, ranges, lr, 1e-5, truth, fixed=fixed)
 
 
-EXAMPLES: dict[str, Callable[[], Example]] = {name: partial(_example, name) for name in _PLANS}
+EXAMPLES: dict[str, Callable[[], Example]] = {
+    "delayed logistic": partial(
+        _example,
+        systems.logistic,
+        history=2.0,
+        end=10,
+        lr=0.05,
+        truth={"r": 1, "a": 1, "tau": 1},
+        start={"r": 1.75, "a": 1.75, "tau": 1.75},
+        ranges={"tau": (0, 6), "r": (0, 2.5)},
+    ),
+    "delayed decay": partial(
+        _example,
+        systems.decay,
+        history=2.0,
+        end=10,
+        lr=0.1,
+        truth={"a": -2, "b": -2, "tau": 1},
+        start={"a": -3, "b": -3, "tau": 2},
+        ranges={"tau": (0, 4), "b": (-4, 0)},
+    ),
+    "El Niño": partial(
+        _example,
+        systems.el_nino,
+        history=1.0,
+        end=40,
+        lr=0.05,
+        truth={"alpha": 0.75, "tau": 6},
+        start={"alpha": 1.1, "tau": 7},
+        ranges={"tau": (0, 16), "alpha": (0.3, 1.5)},
+    ),
+    "Mackey-Glass": partial(
+        _example,
+        systems.mackey_glass,
+        history=0.5,
+        end=12,
+        lr=0.02,
+        truth={"beta": 2, "gamma": 1, "n": 9.65, "tau": 2},
+        start={"beta": 1.5, "tau": 2.4},
+        ranges={"tau": (0, 6), "beta": (1, 3)},
+    ),
+    "planar tanh": partial(
+        _example,
+        systems.planar_tanh,
+        history=[1.0, 2.0],
+        end=12,
+        lr=0.05,
+        truth={"a12": 1, "tau": 1.5},
+        start={"a12": 2, "tau": 2},
+        ranges={"tau": (0, 5), "a12": (0, 3)},
+    ),
+}

@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.artist import Artist
+from numpy.typing import ArrayLike
 
 from nddekit import plots
 from nddekit.arrays import as_times
 from nddekit.solver import solve
 from nddekit.style import STYLE
 from nddekit.training import parameters
+from nddekit.training.parameters import Model
 
-from .live import LiveFigure, follow
+from .screen import follow
+from .sliders import LiveFigure
 
 CURVES = 6  # states that are drawn
 
@@ -27,9 +30,9 @@ def reach(value: float, is_delay: bool) -> tuple[float, float]:
 
 @rc_context(STYLE)
 def explore(
-    model: Any,
+    model: Model,
     history: Any = 1.0,
-    t: Any = None,
+    t: ArrayLike | None = None,
     *,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     **options: Any,
@@ -55,7 +58,8 @@ def explore(
     """
     if isinstance(history, int | float):
         history = parameters.constant(model, history)
-    named, delays = parameters.tensors(model, history), parameters.delays(model)
+    named = parameters.tensors(model, history)
+    delays = parameters.delays(model)
     places = parameters.entries(named, ranges or ())
     names = [*parameters.knobs(model, history), *(ranges or {})]
     places = parameters.select(places, [k for k in places if k in names] + names)
@@ -68,7 +72,8 @@ def explore(
     spare = float(f"{np.ptp(times) / 30:.1g}")  # the portrait's lag, if no delay is constant
 
     states = getattr(getattr(model, "equation", None), "states", ["x"])
-    first, lag = plots.text(states[0]), "τ" if lags else spare
+    first = plots.text(states[0])
+    lag = "τ" if lags else spare
     figure, (ax, plane) = plots.subplots(1, 2, live=True, width_ratios=[2.1, 1])
     # The panels stay put, so leave room for longer tick labels than the first frame's.
     figure.set_layout_engine("constrained", rect=(0.04, 0, 0.96, 1), wspace=0.08)

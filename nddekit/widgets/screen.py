@@ -1,0 +1,60 @@
+"""Drawing a matplotlib figure fast enough for an animation."""
+
+import io
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+
+class Screen:
+    """Draws the fixed parts of a figure once, and only the moving artists for each frame."""
+
+    def __init__(self, figure: Figure) -> None:
+        self.figure = figure
+        self.canvas = FigureCanvasAgg(figure)
+        self.limits: list[tuple[float, ...]] = []  # of the Axes, when the background was drawn
+
+    def draw(self, artists: Iterable[Artist]) -> Image.Image:
+        """The picture, with `artists` as they are now."""
+        artists = sorted(artists, key=lambda artist: artist.get_zorder())
+        limits = [tuple(ax.viewLim.bounds) for ax in self.figure.axes]
+        if limits != self.limits or not all(artist.get_animated() for artist in artists):
+            for artist in artists:
+                artist.set_animated(True)
+            self.canvas.draw()
+            self.figure.set_layout_engine("none")  # the panels stay where they are
+            self.background = self.canvas.copy_from_bbox(self.figure.bbox)
+            self.limits = limits
+        self.canvas.restore_region(self.background)
+        for artist in artists:
+            self.figure.draw_artist(artist)
+        pixels = np.asarray(self.canvas.buffer_rgba())
+        return Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
+
+
+def as_jpeg(picture: Image.Image) -> bytes:
+    """Quick to encode, for frames."""
+    buffer = io.BytesIO()
+    picture.save(buffer, "jpeg", quality=90, subsampling=0)
+    return buffer.getvalue()
+
+
+def as_png(picture: Image.Image) -> bytes:
+    """Exact, for the picture that a notebook keeps."""
+    buffer = io.BytesIO()
+    picture.convert("RGB").save(buffer, "png")
+    return buffer.getvalue()
+
+
+def follow(view: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
+    """Limits that hold `values`. They seldom change, because each change costs a full redraw."""
+    low = np.nanmin(values)
+    high = np.nanmax(values)
+    size = max(high - low, 1e-6 * abs(high)) or 1.0
+    if view[0] <= low and high <= view[1] and 0 < view[1] - view[0] < 4 * size:
+        return view
+    return low - size / 5, high + size / 5
