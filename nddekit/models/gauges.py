@@ -15,6 +15,7 @@ from nddekit.engine.resolution import PHASE, RATIO, TRANSITION
 
 from .lowering import Lowered, T
 from .rewriting import Larger, Power, Select, Step
+from .tracing import symbols_in
 
 KINDS = {
     **dict.fromkeys(["sin", "cos", "tan"], PHASE),
@@ -46,7 +47,7 @@ def _clocks(lowered: Lowered) -> set[sympy.Symbol]:
     clocks = {T}
     for place, (row, column) in lowered.places.items():
         if row == 0:
-            drivers = lowered.rhs[column].free_symbols - {T}
+            drivers = symbols_in(lowered.rhs[column]) - {T}
             if all(lowered.places[driver][0] < 0 for driver in drivers):
                 clocks.add(place)
         elif row > 0 and lowered.lookups[row - 1].source in lowered.traced.inputs:
@@ -56,7 +57,7 @@ def _clocks(lowered: Lowered) -> set[sympy.Symbol]:
 
 def _inside(e: sympy.Expr, moving: set[sympy.Symbol]) -> Iterator[Gauge]:
     """The gauges of the functions in e whose arguments hold a moving symbol."""
-    if moving.isdisjoint(e.free_symbols):
+    if moving.isdisjoint(symbols_in(e)):
         return
     if isinstance(e, Select) and not isinstance(e, Larger):
         yield from _in_branches(e, moving)
