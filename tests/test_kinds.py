@@ -27,7 +27,13 @@ def network_mean_field(t, x, drive=(1, 2, 3, 4), K=1.0, tau=1.0):
     return drive - x(t) + K * np.mean(x(t - tau))
 
 
+@nk.equation
+def daily_infusion(t, x, rate=1.0, hours=1.0, tau=1.0):
+    return rate * (t % 24 < hours) - 0.1 * x(t - tau)
+
+
 PROBLEMS = {
+    "daily_infusion": (daily_infusion, {"history": 0.0}),
     "network_matrix": (network_matrix, {"history": np.cos(np.arange(12))}),
     "network_mean_field": (network_mean_field, {"history": 0.0}),
 }

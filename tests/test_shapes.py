@@ -183,6 +183,21 @@ def test_fitting_an_entry(record, observe, seen):
     assert "D[0, 1]" in str(result)
 
 
+def test_an_array_of_inputs():
+    """Each input is a step, which makes a ramp after its own dead time."""
+    plant = nk.equation(inputs=["u"], shapes={"x": 2, "u": 2, "dead": 2})(
+        lambda t, x, u, dead=(0.5, 2.0): u(t - dead)
+    )
+    steps = np.outer(TIMES >= 1, [2, 3])
+    ramps = np.maximum(TIMES[:, None] - [1.5, 3], 0) * [2, 3]
+    x = nk.solve(plant(), 0.0, TIMES, inputs={"u": nk.Series(TIMES, steps, "previous")}).x
+    assert x.detach().numpy() == approx(ramps)
+    result = nk.fit(plant(dead=1.0), TIMES, ramps, history=0.0, inputs={"u": steps})
+    assert result.model.dead.tolist() == approx([0.5, 2], abs=1e-4)
+    with pytest.raises(ValueError, match=r"times and then \(2,\)"):
+        nk.solve(plant(), 0.0, TIMES, inputs={"u": nk.Series(TIMES, TIMES)})
+
+
 def test_training_a_matrix_of_lags(record):
     model = pair(D=LAGS + 0.1)
     nk.train(model, TIMES, record, history=START, fixed=["W", "leak"], lr=0.02, epochs=150)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from nddekit.arrays import as_array
 from nddekit.checks import require_known
 from nddekit.models.equation import EquationModel
+from nddekit.models.shapes import split_inputs
 
 from .counts import CountNoise
 from .data import Clock, Record, checked_record
@@ -124,7 +125,9 @@ def fit(
     require_known(search, ["global", "local"], "search")
     experiments = _Experiments(t, len(model.equation.states))
     tables = experiments.each("data", list(data) if experiments.several else data)  # type: ignore[arg-type]
-    records = experiments.records(tables, weights, sigma, inputs, t0, unit)
+    shapes = model.equation.shapes
+    signals = [split_inputs(given, shapes) for given in experiments.each("inputs", inputs)]
+    records = experiments.records(tables, weights, sigma, signals, t0, unit)
     observer = Observer(model.equation, observe, _labels(tables[0]), records[0].y.shape[1])
 
     def fit_to(records: list[Record]) -> Result:
@@ -207,7 +210,7 @@ class _Experiments:
         tables: list[ArrayLike],
         weights: object,
         sigma: object,
-        inputs: object,
+        inputs: list[Mapping[str, Any] | None],
         t0: object,
         unit: str | None,
     ) -> list[Record]:
@@ -221,7 +224,7 @@ class _Experiments:
             tables,
             self.each("weights", weights),
             sigmas,
-            self.each("inputs", inputs),
+            inputs,
             self.each("t0", t0),
             [Clock.of(times, unit) for times in self.times],
             strict=True,

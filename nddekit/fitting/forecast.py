@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from nddekit.checks import require_known
 from nddekit.errors import SolveError
+from nddekit.models.shapes import split_inputs
 
 from .data import checked_inputs, require_inputs_until
 from .inference import Inference
@@ -65,7 +66,7 @@ class Forecast:
 
 def _query(setup: Setup, t: np.ndarray, experiment: int, observed: bool, new: Conditions) -> Query:
     record = setup.records[experiment]
-    inputs = checked_inputs(new.inputs, t)
+    inputs = checked_inputs(split_inputs(new.inputs, setup.equation.shapes), t)
     for name in inputs:
         require_known(name, setup.equation.inputs, "input")
     record = replace(record, inputs=record.inputs | inputs)

@@ -16,7 +16,7 @@ from .codegen import TorchFunction, compile_model
 from .delays import Delays, find_delays
 from .lowering import STATE, Lowered, T
 from .model import EquationModel
-from .shapes import Shape, entries, with_entries
+from .shapes import Shape, entries, unbound, with_entries
 from .tracing import Traced, parts_of, symbol
 from .typeset import as_latex, as_text
 
@@ -84,11 +84,7 @@ class Equation:
         """From a model's `values()`, a tensor for each of `parameters`, in its batch's shape."""
         if not self._has_arrays:
             return list(values.values())
-        flat: list[Tensor] = []
-        for name, value in values.items():
-            axes = len(self.shapes[name])
-            flat += value.flatten(-axes).unbind(-1) if axes else [value]
-        return flat
+        return [part for name in values for part in unbound(values[name], self.shapes[name])]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Equation, (self.lowered.traced,)

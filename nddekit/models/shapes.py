@@ -1,8 +1,9 @@
 """Array arguments, and the flat list of single numbers that the rest of the kit sees."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from nddekit.arrays import as_tensor
 from nddekit.checks import require_known
+
+from .series import Series
 
 Shape = tuple[int, ...]
 
@@ -88,3 +91,30 @@ def with_entries(
         whole[(slice(None),) * len(batch) + index] = part
     given_tensors = any(isinstance(part, Tensor) for part in (value, *changes.values()))
     return whole if given_tensors else whole.numpy()
+
+
+def split_inputs(inputs: Any, shapes: Mapping[str, Shape]) -> Any:
+    """The inputs, with a `Series` or a table for an array taken apart into one for each entry."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    flat = {}
+    for name, given in inputs.items():
+        shape = shapes.get(name)
+        if not shape:
+            flat[name] = given
+            continue
+        sampled = isinstance(given, Series)
+        values = given.values if sampled else as_tensor(given, f"The input {name}")
+        if values.shape[1:][-len(shape) :] != shape:
+            raise ValueError(
+                f"The input {name} has values of the shape {tuple(values.shape)}, but needs an "
+                f"axis of times and then {shape}."
+            )
+        for entry, part in zip(names_in(name, shape).flat, unbound(values, shape), strict=True):
+            flat[entry] = Series(given.times, part, given.kind) if sampled else part
+    return flat
+
+
+def unbound(value: Tensor, shape: Shape) -> Sequence[Tensor]:
+    """A tensor for each entry of an array, in the shape of the axes that come before its own."""
+    return value.flatten(-len(shape)).unbind(-1) if shape else [value]

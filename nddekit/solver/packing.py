@@ -16,6 +16,7 @@ from nddekit.models.equation import Equation
 from nddekit.models.lowering import CORNER, JUMP, STAIRCASE
 from nddekit.models.pieces import Past, tabulate
 from nddekit.models.series import Series
+from nddekit.models.shapes import split_inputs
 
 EPS = float(np.finfo(np.float64).eps)
 MAX_STEPS = 2_000_000
@@ -99,7 +100,7 @@ def unpack(gradient: np.ndarray, shape: Sequence[int], wanted: Sequence[int]) ->
 
 def input_pieces(equation: Equation, inputs: Mapping[str, Series] | None) -> Inputs:
     """The pieces of every source but the state."""
-    inputs = inputs or {}
+    inputs = split_inputs(inputs, equation.shapes) if inputs else {}
     if len(inputs) != len(equation.inputs) or not all(name in inputs for name in equation.inputs):
         raise ValueError(
             f"{equation.name} has the inputs {list(equation.inputs)}, but was given "
