@@ -6,6 +6,7 @@ from .characteristic import invert
 from .family import Family
 
 MAX_ITERATIONS = 80  # far from its root a quadratic halves the guess, and 1e12 is 40 halvings
+PATIENCE = 6  # iterations in a row that do not lower f, after which a guess is given up
 CANCELLED = 1e-11  # a step that leaves less than this of a state was meant to leave 0
 SHIFT = 1e-7  # of a singular Jacobian, relative to its rates; see `inverse_jacobian`
 BESIDE = 1 + 1e-8  # a point so much further out is clear of a pole that x might sit on
@@ -21,12 +22,20 @@ def newton(
     x = guesses.astype(float)
     theta = np.broadcast_to(theta, (len(x), theta.shape[1]))
     live = np.arange(len(x))
+    lowest = np.full(len(x), np.inf)
+    scale = family.noise(x, theta)
+    scale[scale == 0] = np.inf
+    idle = np.zeros(len(x), dtype=int)
     for _ in range(iterations):
         f = family.f(x[live], theta[live])
         noise = family.noise(x[live], theta[live])
         # A row that is down to its rounding error would only shake the other states.
         f[abs(f) <= noise] = 0
-        moving = f.any(axis=1) & np.isfinite(f).all(axis=1)
+        # Each row is compared with its own size at the guess.
+        residual = np.nan_to_num(abs(f) / scale[live]).max(axis=1)
+        idle[live] = np.where(residual < 0.7 * lowest[live], 0, idle[live] + 1)
+        lowest[live] = np.minimum(lowest[live], residual)
+        moving = f.any(axis=1) & np.isfinite(f).all(axis=1) & (idle[live] < PATIENCE)
         live = live[moving]
         if not len(live):
             break

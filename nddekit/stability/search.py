@@ -9,12 +9,13 @@ from .newton import AT_REST, at_rest, newton
 
 MAX_EQUILIBRIA = 1000
 SAME = 1e-9  # equilibria that agree to this fraction in every state are one
-# One state: f is sampled at these sizes, 1.2% apart, and at these fractions beside each root.
-SIZES = np.geomspace(1e-30, 1e30, 12_001)
-BESIDE = np.geomspace(1e-8, 0.3, 250)
-HALVINGS = 52  # these narrow a bracket to its last bit
+# One state: f is sampled at these sizes, 6% apart, and at these fractions beside each root.
+SIZES = np.geomspace(1e-30, 1e30, 2401)
+BESIDE = np.geomspace(1e-8, 0.5, 160)
+PARTS = 32  # a bracket is cut into so many, which narrows it to its last bit in
+CUTS = 10
 # Several states: the number of random starts in a round. Large systems get fewer.
-STARTS = 400
+STARTS = 300
 MAX_ROUNDS = 6
 
 
@@ -48,41 +49,45 @@ def _bracket(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray
         candidates = np.unique(np.r_[0, turns, _sign_changes(f, grid), grid[f(grid) == 0]])[:, None]
         x = candidates[at_rest(family, candidates, theta)]
         apart = ~_joined(family, x[:-1], x[1:], theta)
-        groups = np.split(x, 1 + np.flatnonzero(apart)) if len(x) else []
+        group = np.cumsum(np.r_[0, apart])[: len(x)]
+        # Within the blur around a double root, the exact place is 0 or else the turning point.
+        order = np.lexsort((abs(x[:, 0]), ~np.isin(x[:, 0], np.r_[0, turns]), group))
         known = len(found)
-        found = np.array([group[abs(group).argmin()] for group in groups]).reshape(-1, 1)
-        # Within the blur around a double root, the turning point is the exact place.
-        for i, group in enumerate(groups):
-            exact = np.intersect1d(group, turns) if len(group) > 1 and found[i] else []
-            found[i] = exact[0] if len(exact) else found[i]
-        if len(found) > MAX_EQUILIBRIA or (round_ and len(found) == known):
+        found = x[order][np.unique(group[order], return_index=True)[1]]
+        settled = len(found) == known if round_ else not found.any()  # 0 has no sizes beside it
+        if settled or len(found) > MAX_EQUILIBRIA:
             break
     return found + 0.0
 
 
 def _sign_changes(function: Callable[[np.ndarray], np.ndarray], grid: np.ndarray) -> np.ndarray:
-    """The points at which the function changes its sign, or its domain ends, by bisection."""
+    """The points at which the function changes its sign, or its domain ends."""
 
     def sign(x: np.ndarray) -> np.ndarray:
         values = function(x)
         return np.where(np.isnan(values), 2, np.sign(values))
 
     signs = sign(grid)
-    at = np.flatnonzero(np.diff(signs))
+    # A point of the grid at which the function is 0 is a root already.
+    at = np.flatnonzero((signs[:-1] != signs[1:]) & (signs[:-1] != 0) & (signs[1:] != 0))
     low = grid[at]
     high = grid[at + 1]
-    for _ in range(HALVINGS if len(at) else 0):
-        middle = (low + high) / 2
-        unchanged = sign(middle) == signs[at]
-        low = np.where(unchanged, middle, low)
-        high = np.where(unchanged, high, middle)
+    if not len(at):
+        return low
+    brackets = np.arange(len(at))
+    for _ in range(CUTS):
+        points = low[:, None] + (high - low)[:, None] * np.arange(PARTS + 1) / PARTS
+        points[:, -1] = high
+        first = (sign(points.ravel()).reshape(points.shape) != signs[at, None]).argmax(axis=1)
+        low = points[brackets, first - 1]
+        high = points[brackets, first]
     return np.where((abs(function(low)) < abs(function(high))) | (sign(high) == 2), low, high)
 
 
 def _shoot(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray:
     """Newton's method from starts of every size, and then from among what it has found."""
     rng = np.random.default_rng(0)
-    shape = (min(STARTS, 2000 // family.d), family.d)
+    shape = (max(min(STARTS, 1200 // family.d), 8), family.d)
     diagonal = np.geomspace(1e-12, 1e12, 25)[:, None] * np.ones(family.d)
     # The states may have units of their own, or share them.
     spread = rng.choice([1, 1, 6], (shape[0], 1))
