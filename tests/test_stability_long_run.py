@@ -105,3 +105,8 @@ def test_the_pictures_say_what_failed():
     assert "no equilibrium on this branch at 2 of 3 points" in words(panels[2])
     plots.chart(stability.chart(allee(), over | {"tau": [1, 2]}, near=3), panels[3])
     assert "at 4 of 6 points" in words(panels[3])
+
+
+def test_the_swings_of_a_disturbance_do_not_bias_its_exponent():
+    breathing = nk.equation(lambda t, x: (2 * sympy.cos(t) - 0.01) * x(t))()
+    assert stability.lyapunov(breathing, 1.0, span=500) == pytest.approx(-0.01, abs=2e-4)

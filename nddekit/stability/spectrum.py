@@ -54,7 +54,7 @@ def rightmost(system: Linearisation, count: int) -> np.ndarray:
 def poles_of(system: Linearisation, inner: np.ndarray, count: int) -> np.ndarray:
     """Roots of the `inner` terms alone: all of them if those have no delay, or else `count`."""
     inside = system.only(inner)
-    delayed = inside.lags.any(axis=1)
+    delayed = np.asarray(inside.lags.any(axis=1))
     poles = np.full((len(system), max(system.d, count if delayed.any() else 0)), np.nan + 0j)
     poles[~delayed, : system.d] = np.linalg.eigvals(inside.A[~delayed].sum(axis=1))
     if delayed.any():
