@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import sympy
 import torch
 from linear_cases import (
     allee,
@@ -49,7 +50,7 @@ def test_lyapunov_exponents_of_a_cycle_and_of_chaos():
     def lorenz(t, x, y, z):
         return 10 * (y(t) - x(t)), x(t) * (28 - z(t)) - y(t), x(t) * y(t) - 8 * z(t) / 3
 
-    cycle, chaos = stability.lyapunov(systems.mackey_glass(), 1.2, {"tau": [7.0, 30.0]})
+    cycle, chaos = stability.lyapunov(systems.mackey_glass(), 1.2, {"tau": [7.0, 30.0]}, span=1.5e6)
     assert abs(cycle) < 1e-5
     assert chaos == pytest.approx(0.0071, rel=0.05)  # jitcdde's, over 50,000 delays
     assert stability.lyapunov(lorenz(), [1, 1, 20], span=3000) == pytest.approx(0.9056, rel=0.03)
@@ -110,3 +111,8 @@ def test_the_pictures_say_what_failed():
 def test_the_swings_of_a_disturbance_do_not_bias_its_exponent():
     breathing = nk.equation(lambda t, x: (2 * sympy.cos(t) - 0.01) * x(t))()
     assert stability.lyapunov(breathing, 1.0, span=500) == pytest.approx(-0.01, abs=2e-4)
+
+
+@pytest.mark.parametrize("tau", [3.5, 3.8, 4.0, 5.0])
+def test_a_cycle_with_a_deep_crash_is_not_chaos(tau):
+    assert abs(stability.lyapunov(systems.logistic(tau=tau), 0.5)) < 1e-4
