@@ -19,7 +19,7 @@ from .pasts import History, Portable
 
 # Derivatives are central differences, as users' functions need not suit forward-mode autograd.
 # Both steps are relative to a parameter's size.
-NUDGE = 1e-5
+NUDGE = 2e-4
 PROBE = 0.05  # large enough to show the sampler a term that is switched off, as b sin(ws) at b = 0
 ROUGH = 1e-5  # above this tolerance, a few trials choose the knots for all
 FEW = 3
