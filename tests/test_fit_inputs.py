@@ -1,6 +1,7 @@
 """Histories, initial states, inputs and instruments reach `nk.fit` as they reach the solver."""
 
 import copy
+import math
 import pickle
 
 import numpy as np
@@ -43,7 +44,7 @@ def wave(s, b=0.5):
 
 
 def bump(s, b=0.5):
-    return 1 + 4 * b * torch.exp(-(((s + 0.6) / 0.02) ** 2))
+    return 1.5 + 20 * b * torch.exp(-(((s + 0.6) / 0.02) ** 2))
 
 
 def step(s, b=0.5):
@@ -55,15 +56,23 @@ def root(s, b=0.5):  # undefined before -2, which only trials with a long delay 
 
 
 def in_numpy(s, b=0.5):
-    return 1 + float(b) * np.sin(6 * np.asarray(s))
+    return 1 + b * np.sin(6 * s)
 
 
 @pytest.mark.parametrize("shape", [wave, bump, step, root, in_numpy])
 def test_a_history_function_is_resolved_whatever_the_bounds(shape):
-    model, t = systems.logistic(r=1.2, tau=1.3), np.linspace(0, 40, 161)
+    model, t = systems.logistic(r=1.2, tau=1.3), np.linspace(0, 20, 81)
     data = exact(model, lambda s: shape(s, 0.4), t)
     result = nk.fit(model, t, data, history=shape, fixed=["r", "a"])
     assert result.params == approx({"r": 1.2, "a": 1, "tau": 1.3, "b": 0.4}, abs=1e-4)
+
+
+def test_a_history_in_plain_python():
+    t = np.linspace(0, 1, 21)
+    data = 2 - 1.5 * t - 0.25 * t**2  # from the history 2 + s / 2, by the method of steps
+    history = lambda s, b=0.1: 2 + b * math.fmod(s, 9) if s < 0 else 2  # noqa: E731
+    result = nk.fit(feedback(), t, data, history=history, fixed=["a", "tau"], search="local")
+    assert result.params["b"] == approx(0.5, abs=1e-6)
 
 
 def test_a_term_of_the_history_that_starts_at_zero_is_found():

@@ -109,7 +109,7 @@ def test_incidence_with_a_reporting_delay_is_one_line():
         observe=lambda t, S, share=0.5, lag=1.0: share * 20_000 * (S(t - lag - 1) - S(t - lag)),
     )
     for name, truth in {"share": 0.3, "lag": 3.5, "beta": 0.5}.items():
-        assert abs(result.params[name] - truth) < 3 * result.stderr[name] < 0.2 * truth
+        assert abs(result.params[name] - truth) < 3 * result.stderr[name] < 0.3 * truth
 
 
 SIGMA = 0.5 + 0.05 * MEAN

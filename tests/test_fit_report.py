@@ -107,7 +107,7 @@ def test_a_product_is_determined_although_its_factors_are_not():
     result = nk.fit(redundant(), T, data, history=2.0)
     plain = nk.fit(systems.logistic(), T, data, history=2.0, fixed=["a"])
     assert result.derived(lambda p: p["r"] * p["s"]).interval == approx(plain.interval("r"), 1e-3)
-    assert result.derived(lambda p: p["r"]).interval[1] > 10
+    assert result.derived(lambda p: p["r"]).interval[1] == np.inf
 
 
 def test_each_subject_gets_its_own_delay():
@@ -148,7 +148,7 @@ def concentration(t, dose, ka, ke, V, lag):
     return dose * ka / V / (ka - ke) * (np.exp(-ke * since) - np.exp(-ka * since))
 
 
-BOUNDS = {"ka": (0.5, 60), "ke": (0.01, 0.4), "V": (1, 500), "lag": (0, 1)}
+BOUNDS = {"ka": (0.5, 100), "ke": (0.01, 0.4), "V": (1, 500), "lag": (0, 1)}
 HOURS = np.array([0, 0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24])
 
 

@@ -9,6 +9,7 @@ from .inference import SOLVER_ERROR, Inference
 
 MOST_STEPS = 20
 SETTLED = 2e-3  # a step that moves an end by this share of its distance is the last
+HELD_BACK = 0.1  # a bound matters to an end that would move this much if the bound gave way
 SHORTENINGS = np.array([1, 0.5, 0.25, 0.1, 0.03, 0.01])
 
 Quantity = Callable[[np.ndarray], float]  # of one trial
@@ -75,6 +76,7 @@ def _largest(fit: Inference, quantity: Quantity, z: np.ndarray, limit: float) ->
     box = fit.box
     exact = fit.likelihood.accurate_near(fit.best)
     allowed = limit - fit.least
+    is_floor = np.array([[p.lag, False] for p in fit.free]).T  # a delay's zero is a true limit
     centre = quantity(fit.best)
     largest = value = quantity(z)
     for _ in range(MOST_STEPS):
@@ -89,35 +91,50 @@ def _largest(fit: Inference, quantity: Quantity, z: np.ndarray, limit: float) ->
         curvature = curvature * np.outer(stride, stride) + 1e-4 * allowed * np.eye(len(z))
         free = np.ones(len(z), bool)
         for _ in range(len(z)):
-            step = _best_step(slope * stride, curvature, gradient, limit - loss, free)
+            to_floor, outward = _best_step(slope * stride, curvature, gradient, limit - loss, free)
+            step = to_floor + outward
             blocked = (z <= box.low) & (step < 0) | (z >= box.high) & (step > 0)
             if not blocked.any():
                 break
             free &= ~blocked
         gain = gradient @ step
         if abs(gain) <= SETTLED * abs(value - centre):
+            ours = np.any(box.touched(z) & box.chosen & ~is_floor, axis=0)
+            if np.any(abs(gradient[ours & ~free]) > HELD_BACK * abs(value - centre)):
+                return np.inf  # only a bound of our own has stopped it
             return max(largest, value + gain)
 
-        step /= max(1, abs(step).max())
-        tries = box.unsquash(box.squash(z) + SHORTENINGS[:, None] * step)
+        # Shorten the whole step, or only its outward part, which suits a valley that bends.
+        outward /= max(1, abs(outward).max())
+        shares = SHORTENINGS[:, None]
+        steps = np.vstack([to_floor + shares * outward, shares * step / max(1, abs(step).max())])
+        tries = box.unsquash(box.squash(z) + steps)
         losses = exact(tries, False).loss
         near = losses < max(limit + allowed, loss)  # a little too far is mended by the next step
         if not near.any():
             break
-        z = tries[near.argmax()]
+        chosen = np.argmax(np.where(near, steps @ gradient, -np.inf))
+        if gain < 0:  # it has gone too far, and the full step leads back to the limit
+            chosen = near.argmax()
+        z = tries[chosen]
         value = quantity(z)
-        if losses[near.argmax()] <= limit and not np.isnan(value):
+        if losses[chosen] <= limit and not np.isnan(value):
             largest = max(largest, value)
-    return largest
+    else:  # it still grows, along a valley that the data do not close
+        return np.inf if value + gain > largest + (largest - centre) / 10 else largest
+    return max(largest, value) if np.isinf(value) else largest
 
 
 def _best_step(
     slope: np.ndarray, curvature: np.ndarray, gradient: np.ndarray, room: float, free: np.ndarray
-) -> np.ndarray:
-    """The step in the free coordinates that gains most while a quadratic loss rises by `room`."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The step that gains most while a quadratic loss rises by `room`, in the free coordinates.
+
+    It comes in two parts: down to the loss's floor, and from there outward to the limit.
+    """
     inverse = np.zeros_like(curvature)
     inverse[np.ix_(free, free)] = np.linalg.inv(curvature[np.ix_(free, free)])
     to_floor = -inverse @ slope
     height = max(room - slope @ to_floor, 0)
     outward = inverse @ gradient
-    return to_floor + outward * np.sqrt(height / (gradient @ outward + 1e-300))
+    return to_floor, outward * np.sqrt(height / (gradient @ outward + 1e-300))

@@ -42,6 +42,10 @@ class History(ABC):
         """The starting values of the parameters that it brings."""
         return {}
 
+    def must_go_alone(self, past: Past) -> bool:
+        """Whether the trials of this past cannot share their pieces, and need one each."""
+        return False
+
     def levels(self, states: tuple[str, ...]) -> list[tuple[str, sympy.Expr]]:
         """(state, expression) for each constant value that it gives to a state."""
         return []
@@ -111,6 +115,9 @@ class JumpingHistory(History):
     @property
     def defaults(self) -> dict[str, float]:
         return self.before.defaults
+
+    def must_go_alone(self, past: Past) -> bool:
+        return self.before.must_go_alone(past)
 
     def levels(self, states: tuple[str, ...]) -> list[tuple[str, sympy.Expr]]:
         after = zip([states[k] for k in self.jumping], self.formula.expressions, strict=True)

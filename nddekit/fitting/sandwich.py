@@ -85,6 +85,7 @@ def assess(
     rank = U.shape[1]
     spare = len(r) - rank - spent
     if spare < LEAST_TO_JUDGE:
+        spare = len(r) - J.shape[1] - spent
         sd = max(np.sqrt(r @ r / max(spare, 1)), RESOLUTION)
         return Assessment.of_known_noise(J, sd, spare)
 

@@ -100,6 +100,8 @@ def descend(
         free = movable[live] & ~blocked
         move, promise = _damped_step(loss[live], downhill, curvature[live], damping[live], free)
         going = promise > tolerance * loss[live]
+        # A tiny step that failed has met the solver's own error, which damping cannot mend.
+        going &= better | (promise > max(tolerance, CONVERGED / objective.count) * loss[live])
         trial = np.where(free, box.unsquash(box.squash(here) + move), here)[going]
         live = live[going]
     return Pool(z, loss)
@@ -130,7 +132,7 @@ def converge(objective: LossFunction, box: Box, z: np.ndarray, steps: int = 25) 
 
 def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
     """From trials that have converged, go on to a tiny share of a standard error."""
-    return descend(objective, box, z, steps=30, tolerance=1e-6 / objective.count, close=True)
+    return descend(objective, box, z, steps=30, tolerance=1e-9 / objective.count, close=True)
 
 
 def thin(pool: Pool, box: Box, count: int, rng: Generator) -> Pool:

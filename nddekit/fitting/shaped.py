@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from nddekit.arrays import as_array, as_tensor
-from nddekit.engine.mesh import EARLIEST, SMOOTH
+from nddekit.engine.mesh import EARLIEST, LEVEL, SMOOTH
 from nddekit.models.pieces import Past
+from nddekit.solver.functions import over_times
 from nddekit.solver.history import require_states
 from nddekit.solver.sampling import find_knots, fit_quartics
 
@@ -54,36 +55,46 @@ class ShapedHistory(History):
     def defaults(self) -> dict[str, float]:
         return self.starts
 
-    def _call(self, s: Tensor, point: Tensor) -> Tensor:
+    def must_go_alone(self, past: Past) -> bool:
+        """Trials that jump at nearly the same time would leave slivers between their jumps."""
+        return bool(np.any(past.table[1:-1, LEVEL] == 0))
+
+    def _call(self, s: Tensor, point: Tensor | list[float]) -> Tensor:
         """The user's function at the times s, for one value of each parameter."""
         history = self.history.value
         assert callable(history)
         if not isinstance(history, nn.Module):
             return as_tensor(history(s, **dict(zip(self.starts, point, strict=True))), "history")
         tensors = _trainable(history)
-        parts = point.split([tensor.numel() for tensor in tensors.values()])
+        parts = torch.as_tensor(point).split([tensor.numel() for tensor in tensors.values()])
         given = {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts)}  # noqa: B905
         return torch.func.functional_call(history, given, (s,))
 
     @torch.no_grad()
-    def _at(self, points: np.ndarray, s: Tensor) -> Tensor:
+    def _at(self, points: np.ndarray, t0: float, s: Tensor) -> Tensor:
         """(len(s), ..., d), for the parameters `points` (..., K)."""
         flat = torch.from_numpy(np.ascontiguousarray(points).reshape(-1, points.shape[-1]))
         try:
             x = torch.vmap(partial(self._call, s))(flat)
-        except RuntimeError:  # vmap cannot follow NumPy, or a branch on a parameter
-            x = torch.stack([self._call(s, point) for point in flat])
-        if x.shape[1:2] != s.shape:
-            raise ValueError(
-                f"The history gave the shape {tuple(x.shape[1:])} for {len(s)} times. It must map "
-                "n times to (n, states), as in `lambda s, a=1.0: a * torch.sin(s)[:, None]`."
-            )
+        except (RuntimeError, TypeError, ValueError):  # vmap can follow only plain PyTorch
+            x = None
+        if x is None or x.shape[1:2] != s.shape:
+            x = torch.stack([self._alone(point, t0)(s) for point in flat])
         require_states(x.shape[2:], self.d)
         return x.double().movedim(1, 0).reshape(len(s), *points.shape[:-1], self.d)
 
-    def _finite_at(self, points: np.ndarray, s: Tensor) -> Tensor:
+    def _alone(self, point: Tensor, t0: float) -> Callable[[Tensor], Tensor]:
+        """The history for one value of each parameter, however the user wrote it."""
+        if isinstance(self.history.value, nn.Module):
+            return over_times(partial(self._call, point=point), t0, "cpu")
+        try:
+            return over_times(partial(self._call, point=point.tolist()), t0, "cpu")
+        except TypeError:  # PyTorch's functions refuse a plain number
+            return over_times(partial(self._call, point=point), t0, "cpu")
+
+    def _finite_at(self, points: np.ndarray, t0: float, s: Tensor) -> Tensor:
         """With zero where a trial is undefined, so that it does not spoil the others' pieces."""
-        return self._at(points, s).nan_to_num(0, 0, 0)
+        return self._at(points, t0, s).nan_to_num(0, 0, 0)
 
     def past(
         self, values: np.ndarray, index: Mapping[str, int], t0: float, reach: float, rtol: float
@@ -105,7 +116,7 @@ class ShapedHistory(History):
         else:
             watched = np.concatenate([points, centre + PROBE * steps], axis=1)
         knots, too_rough = self._knots(watched, t0 - reach, t0, 0.1 * rtol)
-        sampled = fit_quartics(partial(self._finite_at, points), knots, SMOOTH, rtol)
+        sampled = fit_quartics(partial(self._finite_at, points, t0), knots, SMOOTH, rtol)
 
         def with_lanes(x: np.ndarray) -> np.ndarray:
             """(..., B, lanes, d), from the values (..., B, points, d)."""
@@ -115,9 +126,11 @@ class ShapedHistory(History):
 
         coef = with_lanes(as_array(sampled.coef))
         middles = torch.from_numpy((knots[:-1] + knots[1:]) / 2)
-        undefined = ~np.isfinite(as_array(self._at(centre, middles)))
+        undefined = ~np.isfinite(as_array(self._at(centre, t0, middles)))
         coef = np.where(undefined[:, None], np.nan, coef)
-        start = with_lanes(as_array(self._at(points, torch.tensor([t0], dtype=torch.float64)))[0])
+        start = with_lanes(
+            as_array(self._at(points, t0, torch.tensor([t0], dtype=torch.float64)))[0]
+        )
         start[too_rough] = np.nan
         sampled.table[0, EARLIEST] = t0 - reach * (1 + 1e-9)
         return sampled._replace(coef=coef).jumping_to(start)
@@ -126,9 +139,11 @@ class ShapedHistory(History):
         self, points: np.ndarray, first: float, last: float, tolerance: float
     ) -> tuple[np.ndarray, list[int]]:
         """Knots that suit the trials `points` (B, ..., K), and the trials that none can suit."""
-        self._at(points[:1], torch.tensor([last], dtype=torch.float64))  # a user's slip is raised
+        self._at(
+            points[:1], last, torch.tensor([last], dtype=torch.float64)
+        )  # a user's slip is raised
         try:
-            return find_knots(partial(self._finite_at, points), first, last, tolerance), []
+            return find_knots(partial(self._finite_at, points, last), first, last, tolerance), []
         except ValueError:  # too rough
             if len(points) == 1:
                 return np.array([first, last]), [0]

@@ -100,6 +100,8 @@ class Shot:
             past = self.history.past(spline, values.shape[1])
         else:
             past = setup.past(self.history, values, t0, self.rtol, at_least=t0 - times[0])
+            if len(values) > 1 and not self.effort and self.history.must_go_alone(past):
+                return np.concatenate([self.states(times, one[None], None) for one in values])
         simulator = self.simulator if times is self.times else self._simulator(times)
         own = values[..., : len(setup.equation.parameters)]
         x = simulator.tangents(own[:, 0], past, own[0, 1:])
