@@ -1,7 +1,7 @@
 """An equation, once it has been read."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import sympy
@@ -16,7 +16,7 @@ from .codegen import TorchFunction, compile_model
 from .delays import Delays, find_delays
 from .lowering import STATE, Lowered, T
 from .model import EquationModel
-from .shapes import Shape, entries, unbound, with_entries
+from .shapes import Shape, entries, flattened, layout, with_entries
 from .tracing import Traced, parts_of, symbol
 from .typeset import as_latex, as_text
 
@@ -32,6 +32,8 @@ class Equation:
         By the function's arguments, in which an array is whole.
     entries : dict
         For each of `parameters`, its argument and its index there.
+    layout : list
+        For each of `defaults`, its slice of `parameters` and its shape.
     rhs : tuple of SymPy expressions
         In the time `t`, the parameters' `symbols`, and `calls` such as x(t - tau).
     """
@@ -52,9 +54,9 @@ class Equation:
                     f"A model already has an attribute {name!r}. Rename the parameter."
                 )
         self.entries = entries(self.defaults, self.shapes)
+        self.layout = layout(self.defaults, self.shapes)
         self.symbols = {name: symbol(name) for name in self.parameters}
         self.lowered = Lowered(traced)
-        self._has_arrays = any(self.shapes[name] for name in self.defaults)
 
     def current(self) -> "Equation":
         """The equation as its function reads now. What is returned never changes."""
@@ -80,11 +82,17 @@ class Equation:
             arguments[name] = with_entries(name, arguments[name], reading.shapes[name], parts)
         return EquationModel(self, arguments)
 
-    def flatten(self, values: Mapping[str, Tensor]) -> list[Tensor]:
-        """From a model's `values()`, a tensor for each of `parameters`, in its batch's shape."""
-        if not self._has_arrays:
-            return list(values.values())
-        return [part for name in values for part in unbound(values[name], self.shapes[name])]
+    def blocks(self, values: Iterable[Tensor]) -> list[Tensor]:
+        """A model's tensors as (*batch, entries). Side by side, they are the `parameters`."""
+        pairs = zip(values, self.layout, strict=True)
+        return [flattened(value, shape) for value, (_, shape) in pairs]
+
+    def flatten(self, values: Iterable[Tensor]) -> list[Tensor]:
+        """From a model's tensors, one for each of `parameters`, in the shape of its batch."""
+        flat: list[Tensor] = []
+        for value, (_, shape) in zip(values, self.layout, strict=True):
+            flat += flattened(value, shape).unbind(-1) if shape else [value]
+        return flat
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Equation, (self.lowered.traced,)

@@ -62,7 +62,7 @@ def _inside(e: sympy.Expr, moving: set[sympy.Symbol]) -> Iterator[Gauge]:
     if isinstance(e, Select) and not isinstance(e, Larger):
         yield from _in_branches(e, moving)
     elif e.is_Pow or isinstance(e, Power):
-        yield from _in_power(*e.args, moving)
+        yield from _in_power(e.args[0], e.args[1], moving)
     else:
         for part in e.args:
             yield from _inside(part, moving)

@@ -62,14 +62,14 @@ class EquationModel(nn.Module):
         """The constant delays of the state, along the last axis."""
         equation = self.equation
         zero = torch.zeros((), dtype=torch.float64)
-        return equation.torch_lags(equation.flatten(self.values()), zero)
+        return equation.torch_lags(equation.flatten(self.values().values()), zero)
 
     def field(self, t: float | Tensor, x: Tensor, *delayed: Tensor) -> Tensor:
         """The right-hand side in PyTorch, called like the field of an `nk.DDE`."""
         equation = self.equation
         if equation.inputs or len(delayed) != len(equation.lags):
             raise ValueError("field() takes one delayed state for each delay, and has no inputs.")
-        p = equation.flatten(self.values())
+        p = equation.flatten(self.values().values())
         t = as_tensor(t, "t")
         z = [x]
         states = iter(delayed)

@@ -1,7 +1,8 @@
 """Array arguments, and the flat list of single numbers that the rest of the kit sees."""
 
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -64,6 +65,18 @@ def names_in(name: str, shape: Shape) -> np.ndarray:
     return np.array(list(entries([name], {name: shape})), dtype=object).reshape(shape)
 
 
+def layout(names: Collection[str], shapes: Mapping[str, Shape]) -> list[tuple[slice, Shape]]:
+    """For each argument, its stretch of the flat list and its shape."""
+    ends = itertools.accumulate((math.prod(shapes[name]) for name in names), initial=0)
+    stretches = itertools.starmap(slice, itertools.pairwise(ends))
+    return [(stretch, shapes[name]) for stretch, name in zip(stretches, names, strict=True)]
+
+
+def flattened(value: Tensor, shape: Shape) -> Tensor:
+    """An array (*batch, *shape) as (*batch, entries)."""
+    return value.flatten(-len(shape)) if shape else value[..., None]
+
+
 def filled(name: str, value: ArrayLike | Tensor, shape: Shape) -> ArrayLike | Tensor:
     """A parameter's value, which must end in its shape. One plain number fills an array."""
     if not shape:
@@ -110,11 +123,7 @@ def split_inputs(inputs: Any, shapes: Mapping[str, Shape]) -> Any:
                 f"The input {name} has values of the shape {tuple(values.shape)}, but needs an "
                 f"axis of times and then {shape}."
             )
-        for entry, part in zip(names_in(name, shape).flat, unbound(values, shape), strict=True):
+        parts = flattened(values, shape).unbind(-1)
+        for entry, part in zip(names_in(name, shape).flat, parts, strict=True):
             flat[entry] = Series(given.times, part, given.kind) if sampled else part
     return flat
-
-
-def unbound(value: Tensor, shape: Shape) -> Sequence[Tensor]:
-    """A tensor for each entry of an array, in the shape of the axes that come before its own."""
-    return value.flatten(-len(shape)).unbind(-1) if shape else [value]

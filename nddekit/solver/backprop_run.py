@@ -150,7 +150,7 @@ def _as_tensors(pilot: EquationRun) -> Problem:
     def tensor(value: Any) -> Tensor:
         return torch.as_tensor(value).cpu().double()
 
-    columns = torch.broadcast_tensors(*map(tensor, pilot.params))
+    columns = torch.broadcast_tensors(*pilot.equation.flatten(map(tensor, pilot.params)))
     params = torch.stack(columns, -1) if columns else torch.empty(0)
     inputs = pilot.sources[0], tensor(pilot.sources[1])
     past = Past(pilot.used.table, tensor(pilot.used.coef), tensor(pilot.used.start))

@@ -64,7 +64,7 @@ class EquationRun(Run):
         self.settings = settings
         self.stops = stops
         self.lenient = lenient
-        self.params = self.equation.flatten(model.values())
+        self.params = list(model.values().values())
         self.sources = input_pieces(self.equation, inputs)
         self.reach = 0.0 if history.source is None else _first_reach(model, history)
         self._pack()
@@ -129,9 +129,9 @@ class EquationRun(Run):
         """The parameters as (*batch, p)."""
         if not any([value.ndim for value in self.params]):
             return np.array([value.item() for value in self.params], dtype=np.float64)
-        arrays = [as_array(value) for value in self.params]
-        shape = broadcast([array.shape for array in arrays], len(arrays))
-        return np.stack([np.broadcast_to(array, shape) for array in arrays], -1)
+        blocks = [as_array(block) for block in self.equation.blocks(self.params)]
+        shape = broadcast([block.shape[:-1] for block in blocks], len(blocks))
+        return np.concatenate([np.broadcast_to(b, (*shape, b.shape[-1])) for b in blocks], -1)
 
     def _mismatch(self) -> ValueError:
         shapes = {
@@ -139,7 +139,10 @@ class EquationRun(Run):
             "history": self.used.coef.shape[2:-1],
             "inputs": self.sources[1].shape[2:],
         }
-        shapes |= {n: p.shape for n, p in zip(self.equation.parameters, self.params, strict=True)}
+        for name, block in zip(
+            self.equation.defaults, self.equation.blocks(self.params), strict=True
+        ):
+            shapes[name] = block.shape[:-1]
         listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items() if shape)
         return ValueError(f"These batch shapes do not broadcast: {listed}.")
 
@@ -200,7 +203,7 @@ class EquationRun(Run):
 
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
         p = len(self.params)
-        by_params = np.zeros((1, 1, self.size, p))
+        by_params = np.zeros((1, 1, self.size, len(self.equation.parameters)))
         by_initial = np.zeros((1, 1, self.size, self.states))
         by_history = self._room_for(self.problem.history_coef, p + 1 in self.wanted)
         by_inputs = self._room_for(self.problem.input_coef, p + 2 in self.wanted)
@@ -212,7 +215,8 @@ class EquationRun(Run):
         gradients = []
         for i, tensor in zip(self.wanted, self.inputs, strict=True):
             if i < p:
-                gradient = torch.from_numpy(by_params[0, 0, :, i].reshape(self.shape))
+                columns, shape = self.equation.layout[i]
+                gradient = torch.from_numpy(by_params[0, 0, :, columns].reshape(self.shape + shape))
             elif i == p:
                 gradient = torch.from_numpy(by_initial.reshape(*self.shape, self.states))
             elif i == p + 1:
