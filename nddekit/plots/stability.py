@@ -44,7 +44,8 @@ def chart(result: "Chart", ax: Axes | None = None) -> Axes:
     _shade(ax, result)
     if failures:
         ax.set_facecolor(GAP)
-        ax.legend(handles=[Patch(facecolor=GAP, edgecolor=COLOURS["data"], label=failures)])
+        key = Patch(facecolor=GAP, edgecolor=COLOURS["data"], label=failures)
+        ax.legend(handles=[key], loc="upper right")
     ax.set(xlabel=labels[0], ylabel=labels[1])
     ax.grid(False)
     return ax
@@ -89,4 +90,4 @@ def _mark(
         heights = np.full(len(values), 0.03)  # of the plot's own height
         place = ax.get_xaxis_transform()
         ax.plot(values, heights, marker, c=COLOURS[colour], ms=4, transform=place, label=label)
-        ax.legend()
+        ax.legend(loc="upper left")
