@@ -75,7 +75,7 @@ def _in_longest_lags(system: Linearisation) -> tuple[Linearisation, np.ndarray]:
 
 def _search(system: Linearisation, count: int) -> np.ndarray:
     """Collocate with more and more points, until no root can have been missed."""
-    delayed = system.lags.any(axis=1)
+    delayed = np.asarray(system.lags.any(axis=1))
     rates = abs(np.linalg.eigvals(abs(system.A))).max(axis=2)  # of each term, in any state's units
     # Roots too fast for the points lie beside the poles, so those serve as guesses.
     fast = (system.lags < SHORT) & (rates > FAST) & delayed[:, None]
