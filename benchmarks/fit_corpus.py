@@ -3,7 +3,7 @@
 python -m benchmarks.fit_corpus [RUNS] [WORD ...]    only the fits and searches with these words
 
 A run succeeds if it fits as well as a descent from the true parameters does. Each starts from a
-random guess, within a factor of 3 in the rates and of 10 in the delays, and has no bounds.
+random guess, within a factor of 10 of the truth, and has no bounds.
 """
 
 import sys
@@ -23,7 +23,7 @@ from nddekit.models.equation import EquationModel
 
 from .timing import table
 
-NOISE = 0.1  # of the signal's standard deviation
+NOISE = 0.3  # of the signal's standard deviation
 
 
 @nk.equation
@@ -81,9 +81,8 @@ class HardFit:
         rng = np.random.default_rng([seed, 1])
         guess = {}
         for name, value in self.truth.values().items():
-            factor = 10 if name in self.truth.equation.delay_parameters else 3
             held = name in self.options.get("fixed", ())
-            guess[name] = value.mean().item() * (1 if held else factor ** rng.uniform(-1, 1))
+            guess[name] = value.mean().item() * (1 if held else 10 ** rng.uniform(-1, 1))
         return guess
 
     def succeeds(self, seed: int) -> bool:
@@ -114,7 +113,7 @@ CORPUS = [
     HardFit("spikes, rτ = 3.3", systems.logistic(r=1.1, tau=3.0), 0.5, span(80, 161)),
     HardFit("spikes, rτ = 4.5", systems.logistic(r=1.5, tau=3.0), 0.5, span(100, 301)),
     HardFit("spikes, blowflies", systems.blowflies(P=20.0), 300.0, span(250, 126)),
-    HardFit("long, 60 cycles", systems.logistic(tau=1.9), 0.5, span(480, 1201)),
+    HardFit("long, 60 cycles", systems.logistic(tau=1.9), 0.5, span(480, 601)),
     HardFit("long, square waves", ikeda(), 0.3, span(250, 501)),
     HardFit(
         "long, chaos", systems.mackey_glass(), 1.2, span(2400, 801), {"fixed": ["n"]}, chaotic=True

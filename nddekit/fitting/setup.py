@@ -1,7 +1,7 @@
 """What is to be fitted, apart from the noise: the equation, the experiments and the parameters."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -21,7 +21,19 @@ from .spline import Spline
 from .unknowns import Parameters
 
 LONGEST_OPENING = 12  # paces of the record that may be given up to serve as a history
+NEGLIGIBLE_SHARE = 1e-3  # of the smallest state's size; the solver's rtol multiplies it
 PROBED_TIMES = 33  # at which a delay that varies is measured
+
+
+@lru_cache(maxsize=64)
+def _linear(equation: Equation) -> bool:
+    """Whether the rates are linear in the states."""
+    calls = sympy.Tuple(*equation.rhs).atoms(AppliedUndef)
+    states = {call: sympy.Dummy() for call in calls if call.name in equation.states}
+    plain = set(states.values())
+    rates = [rate.xreplace(states) for rate in equation.rhs]
+    slopes = (rate.diff(x) for rate in rates for x in rate.free_symbols & plain)
+    return not any(slope.free_symbols & plain for slope in slopes)
 
 
 class Stretch(NamedTuple):
@@ -68,6 +80,18 @@ class Setup:
         states = range(len(self.equation.states))
         empty = any(np.isnan(record.y).all(axis=0).any() for record in self.records)
         return not empty and all(state in self.observer.direct for state in states)
+
+    @cached_property
+    def negligible(self) -> float | None:
+        """A size below which the solver need not follow a state, if that is known.
+
+        A nonlinear equation can grow back from any depth, as the logistic does between its spikes.
+        In a linear one, such as a drug's, what has decayed stays small.
+        """
+        sizes = [self.sizes.get(state, 0.0) for state in self.equation.states]
+        if self.scale.name != "linear" or not min(sizes) or not _linear(self.equation):
+            return None
+        return NEGLIGIBLE_SHARE * min(sizes)
 
     @property
     def longest_lag(self) -> float:

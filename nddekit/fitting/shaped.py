@@ -1,6 +1,7 @@
 """A history whose shape is fitted: a function with keyword defaults, or a `torch.nn.Module`."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -75,8 +76,10 @@ class ShapedHistory(History):
         """(len(s), ..., d), for the parameters `points` (..., K)."""
         flat = torch.from_numpy(np.ascontiguousarray(points).reshape(-1, points.shape[-1]))
         try:
-            x = torch.vmap(partial(self._call, s))(flat)
-        except (RuntimeError, TypeError, ValueError):  # vmap can follow only plain PyTorch
+            # NumPy's functions take tensors, but under protest.
+            with warnings.catch_warnings(action="error", category=DeprecationWarning):
+                x = torch.vmap(partial(self._call, s))(flat)
+        except (RuntimeError, TypeError, ValueError, DeprecationWarning):  # it is not plain PyTorch
             x = None
         if x is None or x.shape[1:2] != s.shape:
             x = torch.stack([self._alone(point, t0)(s) for point in flat])

@@ -4,7 +4,7 @@ Arrays carry lanes: a value, then its derivative in each of the experiment's q f
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -80,16 +80,16 @@ class Shot:
         equation, record = self.setup.equation, self.record
         later = times[times > record.t0]
         t = np.append(record.t0, later if len(later) else record.t0 + 1e-3 * self.setup.pace)
+        negligible = self.setup.negligible
+        atol = None if negligible is None else self.rtol * negligible
+        simulator = partial(Simulator, equation, t, inputs=record.inputs, rtol=self.rtol, atol=atol)
         if not self.effort:
-            slopes = max(100 * self.rtol, 1e-3 if isinstance(self.history, Spline) else 1e-6)
-            return Simulator(equation, t, inputs=record.inputs, rtol=self.rtol, tangent_rtol=slopes)
+            least = 1e-3 if isinstance(self.history, Spline) else 1e-6
+            return simulator(tangent_rtol=max(100 * self.rtol, least))
         # A trial that needs far more steps than the data's pace calls for is given up early.
         corners = sum(len(series.times) for series in record.inputs.values())
         usual = 100 + 20 * (t[-1] - t[0]) / self.setup.pace + 3 * corners
-        most = int(usual * min(self.effort**2, 16))
-        return Simulator(
-            equation, t, inputs=record.inputs, rtol=self.rtol, tangent_rtol=np.inf, max_steps=most
-        )
+        return simulator(tangent_rtol=np.inf, max_steps=int(usual * min(self.effort**2, 16)))
 
     def states(
         self, times: np.ndarray, values: np.ndarray, spline: np.ndarray | None

@@ -87,7 +87,8 @@ def minima(
         pool = thin(pool.joined(found), box, KEPT, rng)
         if not len(pool.z):
             continue
-        if any(p.experiment is not None and not p.measured for p in box.parameters):
+        subjects = any(p.experiment is not None and not p.measured for p in box.parameters)
+        if subjects and (effort <= 2 or pool.loss[0] < 0.99 * before):
             found = converge(fine, box, one_by_one(likelihood, box, pool.z[0], rng))
             pool = thin(pool.joined(found), box, KEPT, rng)
 
