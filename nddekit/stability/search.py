@@ -12,6 +12,7 @@ SAME = 1e-9  # equilibria that agree to this fraction in every state are one
 # One state: f is sampled at these sizes, 6% apart, and at these fractions beside each root.
 SIZES = np.geomspace(1e-30, 1e30, 2401)
 BESIDE = np.geomspace(1e-8, 0.5, 160)
+CROWD = 25  # more roots than this share those samples, or endless roots would take minutes
 PARTS = 32  # a bracket is cut into so many, which narrows it to its last bit in
 CUTS = 10
 # Several states: the number of random starts in a round. Large systems get fewer.
@@ -43,7 +44,8 @@ def _bracket(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray
     grid = np.r_[-SIZES, 0, SIZES]
     found = hints
     for round_ in range(MAX_ROUNDS):
-        grid = np.union1d(grid, found * np.r_[1 - BESIDE, 1 + BESIDE])
+        beside = BESIDE[:: -1 - len(found) // CROWD]
+        grid = np.union1d(grid, found * np.r_[1 - beside, 1 + beside])
         turns = _sign_changes(slope, grid)
         grid = np.union1d(grid, turns)
         candidates = np.unique(np.r_[0, turns, _sign_changes(f, grid), grid[f(grid) == 0]])[:, None]
