@@ -121,9 +121,8 @@ def test_local_search_stays_in_its_valley():
 def test_a_long_chaotic_record_is_cut_into_segments():
     t = np.arange(0, 2400, 2)
     clean, data = (simulate(systems.mackey_glass(tau=30.0), 1.2, t, noise) for noise in (0, 0.05))
-    result = nk.fit(
-        systems.mackey_glass(), t, data, history=1.2, fixed=["n"], bounds={"tau": (2, 40)}
-    )
+    options = {"history": 1.2, "fixed": ["n"], "bounds": {"tau": (2, 40)}}
+    result = nk.fit(systems.mackey_glass(), t, data, process_noise=False, **options)
     assert_recovers(result, 0.01, tau=30, beta=0.2)
     assert "multiple shooting" in str(result)
     assert np.std(result.predict(t) - clean) < 0.03 * clean.std()
@@ -335,7 +334,7 @@ def test_blowflies_reach_the_reference_residual(group, end, tau, rms):
     flies = nk.datasets.blowflies(group).query("day <= @end")
     bounds = {"P": (0.5, 40), "N0": (50, 3000), "delta": (0.02, 1), "tau": (2, 40)}
     start = systems.blowflies(P=30.0, N0=2000.0, delta=0.8, tau=33.0)
-    result = nk.fit(start, flies["day"], flies["count"], bounds=bounds)
+    result = nk.fit(start, flies["day"], flies["count"], bounds=bounds, process_noise=False)
     assert result.rms == pytest.approx(rms, rel=0.001)
     assert result.params["tau"] == pytest.approx(tau, abs=0.02)
 
@@ -346,6 +345,6 @@ def test_blowflies_reach_the_reference_residual(group, end, tau, rms):
 )
 def test_heater_reaches_the_minimum_of_the_closed_form(history, dead, rms):
     t, power, kelvin = nk.datasets.heater().to_numpy().T
-    result = nk.fit(heater(), t, kelvin, history=history, inputs={"u": power})
+    result = nk.fit(heater(), t, kelvin, history=history, inputs={"u": power}, process_noise=False)
     assert result.rms == pytest.approx(rms, rel=0.001)
     assert result.params["dead"] == pytest.approx(dead, abs=0.01)

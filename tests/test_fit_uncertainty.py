@@ -90,7 +90,7 @@ def test_the_profile_matches_fits_with_the_delay_held(result):
     )
     row = profile.iloc[np.argmin(abs(profile["tau"] - 1.3))]
     model = nk.systems.logistic(tau=row["tau"])
-    held = nk.fit(model, T, CLEAN + SD * noise(0), history=2.0, fixed=["tau"])
+    held = nk.fit(model, T, CLEAN + SD * noise(0), history=2.0, fixed=["tau"], process_noise=False)
     assert held.params["r"] == pytest.approx(row["r"], rel=0.01)
     assert held.stderr["tau"] == 0 and held.interval("tau") == (row["tau"], row["tau"])
 

@@ -74,7 +74,8 @@ class Box:
         z = np.where(inside & (vague | (rng.random(shape) < NEAR_TYPICAL)), likely, z)
 
         keep = [KEEP_MEASURED if p.measured else KEEP_START for p in self.parameters]
-        z = np.where(rng.random(shape) < keep, self.start, z)
+        noise = np.array([p.nuisance for p in self.parameters])
+        z = np.where((rng.random(shape) < keep) | noise, self.start, z)
         return self.clip(z[:, self._leaders()])
 
     def _anywhere(self, rng: Generator, shape: tuple[int, int]) -> np.ndarray:

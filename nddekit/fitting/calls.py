@@ -17,16 +17,15 @@ from .counts import CountNoise
 from .data import Clock, Record, checked_record
 from .distributions import CUTOFFS
 from .inference import Inference
-from .likelihood import Likelihood
+from .kalman.choice import estimate_with_noise
+from .measurement import MeasurementNoise
 from .normal import NormalNoise
 from .observe import Observe, Observer
 from .onset import with_best_start
 from .parallel import processes, spread
 from .pose import pose
 from .result import Result
-from .segments import try_segments
 from .setup import Setup
-from .strategy import estimate
 
 LIKELIHOODS = ("normal", "poisson", "negative_binomial")
 
@@ -44,6 +43,7 @@ def fit(
     seed: int | None = 0,
     observe: Observe = None,
     individual: Iterable[str] = (),
+    process_noise: bool | str | Iterable[str] = "auto",
     likelihood: str = "normal",
     sigma: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -86,6 +86,9 @@ def fit(
         keyword defaults are fitted too: ``lambda t, I, share=0.5, lag=2.0: share * I(t - lag)``.
     individual
         Names of the parameters of which each experiment has its own: "ka[0]", "ka[1]" and so on.
+    process_noise : "auto", True, False or names of states
+        Whether chance also pushes the system itself, in which case a Kalman filter follows the
+        data. "auto" finds out. False fits one solution to the whole record.
     likelihood : "normal", "poisson" or "negative_binomial"
         The last two are for counts.
     sigma : a number, (n,), (k,) or (n, k)
@@ -102,7 +105,7 @@ def fit(
     unit
         Of time. Dates become "seconds", "minutes", "hours", "days", "weeks" or "years".
     segment
-        Restart from the data after this long. Chaotic records get this by themselves.
+        Use least squares, and restart from the data after this long. The filter is usually better.
     search : "global" or "local"
         The second only goes downhill from the model's values.
 
@@ -147,14 +150,14 @@ def fit(
         )
         rng = np.random.default_rng(seed)
         noise = _noise(setup, likelihood, loss)
-        found = estimate(noise, rng, local=search == "local", reconsider=try_segments)
-        return Result(Inference(found, seed))
+        found, remarks = estimate_with_noise(noise, process_noise, rng, local=search == "local")
+        return Result(Inference(found, seed), remarks)
 
     left_open = [start is None for start in experiments.each("t0", t0)]
     return with_best_start(fit_to, fit_to(records), left_open)
 
 
-def _noise(setup: Setup, likelihood: str, loss: str) -> Likelihood:
+def _noise(setup: Setup, likelihood: str, loss: str) -> MeasurementNoise:
     require_known(likelihood, LIKELIHOODS, "likelihood")
     require_known(loss, ["squares", *CUTOFFS], "loss")
     if likelihood == "normal":

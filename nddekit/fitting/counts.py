@@ -13,6 +13,7 @@ from .data import SCALES, Scale
 from .distributions import Deviation, count_deviation, count_variance, positive
 from .likelihood import KNOWN_FREEDOM, Errors, Note, Query
 from .measurement import MISFIT_LEVEL, Judge, MeasurementNoise
+from .sandwich import Assessment, assess
 from .setup import Setup
 from .shots import Shot
 from .wording import digits, p_value
@@ -78,6 +79,14 @@ class CountNoise(MeasurementNoise):
         old = count_variance(mu, self.dispersions[self._columns])
         new = count_variance(mu, dispersions[self._columns])
         return None if abs(new / old - 1).max() < TUNED else replace(self, dispersions=dispersions)
+
+    def scatter(self, z: np.ndarray) -> tuple[Assessment, np.ndarray]:
+        means = self.fitted(z)
+        mu = positive(means[0]).r
+        weights = count_variance(np.maximum(mu, 1), self.dispersions[self._columns]) ** -0.5
+        r = (mu - self.exact.measured) * weights
+        J = (means[1:] * weights).T
+        return assess(r, J, self.exact.gaps, np.sqrt(mu), self.hidden), weights
 
     def errors(self, z: np.ndarray) -> Errors:
         """From Fisher's information. An estimated dispersion costs degrees of freedom."""

@@ -109,3 +109,9 @@ def count_deviation(mean: np.ndarray, y: np.ndarray, dispersion: np.ndarray) -> 
 def count_variance(mean: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
     """μ + μ² / k, for the mean μ and the dispersion k."""
     return mean + mean**2 / dispersion
+
+
+def clipped(r: np.ndarray) -> np.ndarray:
+    """With outliers brought in to three standard deviations, as judged by the median."""
+    most = 3 * 1.4826 * np.median(abs(r))
+    return np.clip(r, -most, most)

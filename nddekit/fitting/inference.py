@@ -38,7 +38,7 @@ class Inference:
         self.box = self.setup.box
         self.free = self.setup.parameters.free
         self.best = self.pool.z[0]
-        self.least = float(self.pool.loss[0])
+        self.least = float(self.pool.loss.min())
         self.count = self.likelihood.exact.count
         self.errors = self.likelihood.errors(self.best)
 

@@ -57,6 +57,7 @@ class LossFunction(Protocol):
     """What the search lowers."""
 
     count: int  # of the measurements that it covers
+    settled: float  # a fall, in one measurement's share of it, that ends a step along a profile
 
     def __call__(
         self, z: np.ndarray, tangents: bool = True, data: np.ndarray | None = None
@@ -155,6 +156,7 @@ class Likelihood(ABC):
     setup: Setup
 
     residual_label = "data − fit"
+    forgets = False  # whether it follows the data, so that a trial cannot drift out of step
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out what is cached, such as prepared solvers."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from .distributions import Deviation
 from .likelihood import Likelihood, LossFunction, Note, Prediction, Quadratic, Query
+from .sandwich import Assessment
 from .setup import Stretch
 from .shots import Settled, Shot
 from .spline import Spline
@@ -24,6 +25,8 @@ Judge = Callable[[np.ndarray, np.ndarray], Deviation]
 
 class SumOfSquares:
     """The loss of some shots, whose m measurements are taken one shot after another."""
+
+    settled = 5e-3
 
     def __init__(self, shots: list[Shot], judges: list[Judge]) -> None:
         self.shots = shots
@@ -104,6 +107,10 @@ class MeasurementNoise(Likelihood):
     @abstractmethod
     def judge(self, shot: Shot) -> Judge:
         """How this shot's predictions are compared with its measurements."""
+
+    @abstractmethod
+    def scatter(self, z: np.ndarray) -> tuple[Assessment, np.ndarray]:
+        """The noise that the residuals suggest, whatever was assumed of it, and their weights."""
 
     def objective(self, fraction: float = 1.0, effort: int = 0) -> SumOfSquares:
         stretches = self.setup.stretches

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.special import chdtrc
 
-from .distributions import CUTOFFS, Normal
+from .distributions import CUTOFFS, Normal, clipped
 from .likelihood import KNOWN_FREEDOM, RESOLUTION, Errors, Note, Query
 from .measurement import MISFIT_LEVEL, Judge, MeasurementNoise
 from .sandwich import Assessment, assess
@@ -101,7 +101,7 @@ class NormalNoise(MeasurementNoise):
 
     def _assess(self, z: np.ndarray) -> Assessment:
         r, J = self._plain(z)
-        series, trust = self.exact.series, self.distribution.trust
+        trust = self.distribution.trust
         # A robust loss acts like least squares on residuals that are clipped to r trust(r), and
         # then divided by the mean slope of that function.
         nudged = 1.001
@@ -112,15 +112,26 @@ class NormalNoise(MeasurementNoise):
             efficiency = ROBUST_EFFICIENCY if self.distribution.robust else 1
             found = Assessment.of_known_noise(J, self.gains[0, 0] / efficiency**0.5, KNOWN_FREEDOM)
         else:
-            signal = r + self._weights * self.setup.scale.forward(self.exact.measured)
-            power = np.bincount(series, signal**2)[series] / np.bincount(series)[series]
-            size = signal / np.sqrt(power + 1e-300)
-            found = assess(r * trust(r) / curving, J, self.exact.gaps, size, self.hidden)
+            found = assess(r * trust(r) / curving, J, self.exact.gaps, self._size(r), self.hidden)
         errors = found.errors
         errors = replace(
             errors, flatness=errors.flatness / curving, variance=errors.variance * curving
         )
         return replace(found, errors=errors)
+
+    def _size(self, r: np.ndarray) -> np.ndarray:
+        """Of the fitted signal at each measurement, relative to that of its series."""
+        series = self.exact.series
+        signal = r + self._weights * self.setup.scale.forward(self.exact.measured)
+        power = np.bincount(series, signal**2)[series] / np.bincount(series)[series]
+        return signal / np.sqrt(power + 1e-300)
+
+    def scatter(self, z: np.ndarray) -> tuple[Assessment, np.ndarray]:
+        if not (self.setup.absolute or self.distribution.robust):
+            return self.assessment(z), self._weights
+        r, J = self._plain(z)
+        tamed = clipped(r) if self.distribution.robust else r
+        return assess(tamed, J, self.exact.gaps, self._size(r), self.hidden), self._weights
 
     def errors(self, z: np.ndarray) -> Errors:
         return self.assessment(z).errors

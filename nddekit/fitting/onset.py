@@ -58,7 +58,7 @@ def with_best_start(
         f"The system is driven before the first sample, so earlier starts were tried too. The "
         f"history was taken to end at t0 = {_start(best)}; give t0 if you know better."
     )
-    return Result(best.inference, [Note(text)])
+    return Result(best.inference, [*best.remarks, Note(text)])
 
 
 def _start(result: Result) -> str:

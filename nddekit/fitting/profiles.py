@@ -66,7 +66,9 @@ def walk(
         return np.sqrt(np.maximum(loss - least, 0) / allowed[k])
 
     def settle(z: np.ndarray, k: np.ndarray) -> Pool:
-        return descend(objective, box, z, 20, 5e-3 / objective.count, pinned=q[k], close=True)
+        return descend(
+            objective, box, z, 20, objective.settled / objective.count, pinned=q[k], close=True
+        )
 
     # The crossing lies between an inner distance, which the data accept, and an outer one.
     inner_z = starts.z.copy()

@@ -46,7 +46,7 @@ class Result:
 
     def __init__(self, inference: Inference, remarks: Sequence[Note] = ()) -> None:
         self.inference = inference
-        self._remarks = list(remarks)
+        self.remarks = list(remarks)
         self.params = inference.setup.parameters.named(inference.best)
         shown = [inference.free[q] for q in inference.shown]
         self.bounds = {p.name: (float(p.low), float(p.high)) for p in shown}
@@ -169,6 +169,11 @@ class Result:
         """What was estimated of the noise, such as "sd" or "dispersion"."""
         return self.inference.likelihood.noise(self.inference.best)
 
+    @property
+    def filtered(self) -> bool:
+        """Whether a Kalman filter followed the data, as it does when the dynamics are noisy."""
+        return self.inference.likelihood.forgets
+
     @cached_property
     def log_likelihood(self) -> float:
         """Of the data on the fitted scale, at the estimates."""
@@ -246,7 +251,7 @@ class Result:
 
     @cached_property
     def _notes(self) -> list[Note]:
-        return [*report.notes(self.inference), *self._remarks]
+        return [*report.notes(self.inference), *self.remarks]
 
     @property
     def notes(self) -> list[str]:

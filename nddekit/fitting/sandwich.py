@@ -37,6 +37,9 @@ class Assessment:
     share: float = 0.0  # of the variance, in the part that has memory
     memory: float = 0.0
     links: np.ndarray | tuple[()] = ()  # (m - 1,), correlation of successive values of that part
+    deviance: float = (
+        np.nan
+    )  # Σ (e² / S + log S) under the likeliest noise, to set against a filter
 
     @classmethod
     def of_known_noise(cls, J: np.ndarray, sd: float, freedom: float) -> "Assessment":
@@ -117,7 +120,9 @@ def assess(
     links = np.exp(-gaps / (memory or step))
     shocks = _shocks(X[:, -1], share * links)
     sd = np.sqrt(variances[best]) * shape
-    return Assessment(errors, sd, shocks, share, memory, links if share else ())
+    fits = len(r) * (1 + np.log(variances * spare / len(r))) + 2 * np.log(shape).sum()
+    least = float(np.min(fits + [candidate.log_determinant for candidate in candidates]))
+    return Assessment(errors, sd, shocks, share, memory, links if share else (), least)
 
 
 def _candidates(

@@ -167,11 +167,12 @@ def sweep(
 ) -> Pool:
     """One round of the search, from `starts` and fresh draws. Its cost grows with `effort`."""
     setup = likelihood.setup
-    size = (12 + 4 * len(setup.parameters.positions(0))) * effort
+    unknowns = sum(not box.parameters[q].nuisance for q in setup.parameters.positions(0))
+    size = (12 + 4 * unknowns) * effort
     z = starts
-    for fraction in horizons(setup):
+    for fraction in [1.0] if likelihood.forgets else horizons(setup):
         rough = likelihood.objective(fraction, effort)
-        hope = min(1.0, IN_STEP * setup.pace / (fraction * setup.span))
+        hope = min(1.0, IN_STEP * setup.pace / (fraction * setup.span) + likelihood.forgets)
         if hope > 0.3 or z is starts:
             drawn = box.draw(rng, 4 * size, effort)
             fresh = thin(Pool(drawn, rough(drawn, False).loss), box, size // 2, rng)

@@ -38,13 +38,22 @@ Reconsider = Callable[[Likelihood, Pool, bool, int, Generator], Found | np.ndarr
 
 
 def estimate(
-    likelihood: Likelihood, rng: Generator, local: bool, reconsider: Reconsider | None = None
+    likelihood: Likelihood,
+    rng: Generator,
+    local: bool,
+    reconsider: Reconsider | None = None,
+    first: Found | None = None,
 ) -> Found:
-    """Search within the bounds, and again within wider ones if the estimate sits on ours."""
+    """Search within the bounds, and again within wider ones if the estimate sits on ours.
+
+    `first` takes the place of the first search, if that has been made.
+    """
     starts = likelihood.setup.box.start[None]
     before = np.inf
     for attempt in range(1 + MOST_WIDENINGS):
-        if local:
+        if first and not attempt:
+            likelihood, pool = first
+        elif local:
             pool = converge(likelihood.exact, likelihood.setup.box, starts[:1], steps=200).best()
         else:
             likelihood, pool = minima(likelihood, starts, rng, reconsider)

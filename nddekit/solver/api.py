@@ -21,6 +21,7 @@ from .backprop_run import backprop_dde, backprop_equation
 from .equation_run import EquationRun
 from .field_problem import FieldProblem
 from .history import History
+from .noisy import solve_noisy
 from .solution import Solution
 
 _PLAIN = torch.zeros((), device="cpu")
@@ -46,6 +47,8 @@ def solve(
     max_step: float | None = None,
     max_steps: int | None = None,
     on_failure: str = "raise",
+    noise: Mapping[str, Any] | None = None,
+    seed: int | None = None,
 ) -> Solution:
     """Solve a delay equation from t[0] to t[-1], differentiably.
 
@@ -80,6 +83,11 @@ def solve(
         By default 2,000,000 for an equation and 100,000 for a `DDE`.
     on_failure : "raise" or "nan"
         With "nan", a member of a batch of equations that fails is NaN and has no gradient.
+    noise
+        For an equation: {"x": 0.1} adds 0.1 dW to the state x, where W is a Wiener process. Each
+        member of a batch gets its own. `dt` is then the longest gap between the noise's draws.
+    seed
+        The same seed, times and batch give the same noise. By default it is new each time.
 
     Raises
     ------
@@ -98,6 +106,16 @@ def solve(
     if forward_ad.unpack_dual(_PLAIN).primal is not _PLAIN:
         raise NotImplementedError(_NO_TRANSFORMS)
     times = as_times(t, "t", 2)
+    if noise is not None:
+
+        def solve_once(model: EquationModel, t: np.ndarray, inputs: Mapping) -> Solution:
+            return solve(
+                model, history, t, x0=x0, inputs=inputs, rtol=rtol, atol=atol, method=method,
+                dt=None if method == "dopri5" else dt, gradient=gradient, breakpoints=breakpoints,
+                max_step=max_step, max_steps=max_steps, on_failure=on_failure,
+            )  # fmt: skip
+
+        return solve_noisy(solve_once, model, times, inputs or {}, noise, seed, dt)
     span = times.item(0), times.item(-1)
     require_known(gradient, ("adjoint", "backprop"), "way to take a gradient")
     require_known(on_failure, ("raise", "nan"), "value of on_failure")

@@ -33,6 +33,13 @@ class Solution:
         vars(twin).update(vars(self))
         return twin
 
+    def thinned(self, kept: np.ndarray) -> "Solution":
+        """The same solution, reported at only these positions of `t`."""
+        twin = self.__copy__()
+        twin._times = self._times[kept]
+        twin.x = self.x[kept]
+        return twin
+
     def __repr__(self) -> str:
         start, end = self.run.span
         return f"Solution(on [{start:g}, {end:g}], x of shape {tuple(self.x.shape)})"

@@ -1,0 +1,1 @@
+"""Noise in the dynamics: the likelihood of a Kalman filter whose state is the recent past."""

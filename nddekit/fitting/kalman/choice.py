@@ -1,0 +1,263 @@
+"""Where is the noise? The contest between least squares and the filter."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from nddekit.checks import require_known
+from nddekit.errors import SolveError
+
+from ..counts import CountNoise
+from ..distributions import clipped
+from ..likelihood import Likelihood, Note
+from ..measurement import MeasurementNoise
+from ..normal import NormalNoise
+from ..search import Pool, converge
+from ..segments import LONG_RECORD, PERHAPS_CHAOTIC, divergence, try_segments
+from ..strategy import EXACT, Found, estimate
+from ..wording import digits
+from . import tuning
+from .filtered import FilteredNoise
+from .posing import obstacle, pose_filter, positive_states
+from .ridges import steadied
+from .tuning import EVIDENCE, Fitted
+
+# Shorter records cannot tell one noise from another.
+LEAST_SERIES = 15  # samples in the longest series
+LEAST_SPARE = 25  # measurements beyond the number of parameters
+MOST_REPEATS = 0.1  # the share of the rows that may be copies
+LEAST_COUNT = 5  # the mean count at which a normal curve will do for Poisson's
+GOOD_FIT = 0.1  # least squares that leave less of the variance have found the right valley
+# Residuals that remember this many samples and this share of the record may be a drift. A fit
+# absorbs the slowest part of a drift, so their own errors would be too small.
+LONG_MEMORY, LONG_SHARE = 10, 1 / 25
+POOR_FIT = 0.3  # nor are correlated residuals that hold this share of the variance a meter's error
+BENEFIT_OF_DOUBT = 10  # in those two cases, the filter may have so much more deviance and still win
+CHAOS_MARGIN = 1e-3  # the least process noise in one pace, over the variance of an innovation
+
+
+class Plain(NamedTuple):
+    """How well one solution and measurement noise, with or without a memory, explain a record."""
+
+    deviance: float
+    correlated: bool
+    slow: bool
+
+
+def estimate_with_noise(
+    likelihood: MeasurementNoise,
+    process_noise: bool | str | Iterable[str],
+    rng: Generator,
+    local: bool,
+) -> tuple[Found, list[Note]]:
+    """The fit under the likelihood that `process_noise` asks for, and remarks on that choice."""
+    setup = likelihood.setup
+    states = setup.equation.states
+    if isinstance(process_noise, str) and process_noise == "auto":
+        return _automatic(likelihood, rng, local)
+    if isinstance(process_noise, bool | np.bool_):
+        names = list(states) if process_noise else []
+    elif isinstance(process_noise, Iterable) and not isinstance(process_noise, dict):
+        names = [process_noise] if isinstance(process_noise, str) else list(process_noise)
+    else:
+        raise TypeError(
+            f"process_noise is {process_noise!r:.60}, but must be 'auto', True, False or names of "
+            f"states, such as [{states[0]!r}]. The noise's size is fitted"
+        )
+    for name in names:
+        require_known(name, states, "state for process_noise")
+    if not names:
+        return estimate(likelihood, rng, local, try_segments), []
+    if setup.segment is not None:
+        raise ValueError("segment= is for least squares; leave it out, or set process_noise=False")
+    if term := obstacle(setup):
+        raise ValueError(
+            f"process_noise needs a Kalman filter, which cannot take {term}; set "
+            "process_noise=False, with segment= if the record drifts out of step"
+        )
+
+    contest = Contest(likelihood, sorted({states.index(name) for name in names}), local)
+    found = contest.filtered(setup.box.start[None], rng)
+    if not len(found.pool.z):
+        raise SolveError(
+            "no trial could be filtered: each blew up, was too stiff, or was not positive on a "
+            "log scale. Check that nk.solve works at the starting values, and give bounds"
+        )
+    return steadied(
+        estimate(
+            likelihood, rng, local, contest, Found(*tuning.refined(contest.with_margin(found)))
+        )
+    )
+
+
+def _automatic(
+    likelihood: MeasurementNoise, rng: Generator, local: bool
+) -> tuple[Found, list[Note]]:
+    setup = likelihood.setup
+    if setup.segment is not None:
+        return estimate(likelihood, rng, local), []
+    if reason := _untestable(likelihood):
+        text = f"Process noise was not looked for, as {reason}."
+        return estimate(likelihood, rng, local, try_segments), [Note(text)]
+
+    contest = Contest(likelihood, list(range(len(setup.equation.states))), local)
+    found = estimate(likelihood, rng, local, contest)
+    if local:
+        advice = contest(found.likelihood, found.pool, False, 1, rng)
+        if isinstance(advice, Found):
+            found = estimate(likelihood, rng, local, contest, advice)
+    if isinstance(found.likelihood, FilteredNoise):
+        return steadied(found)
+    text = "No process noise was found, so the fit follows one solution."
+    if isinstance(found.likelihood, NormalNoise) and not setup.absolute:
+        sizes = found.likelihood.noise(found.pool.z[0]).items()
+        listed = ", ".join(f"{name} = {digits(size, 2)}" for name, size in sizes)
+        text += f" The measurement noise has {listed}."
+    return found, [Note(text)]
+
+
+def _untestable(likelihood: MeasurementNoise) -> str | None:
+    """Why process noise cannot be looked for, if it cannot."""
+    setup = likelihood.setup
+    if term := obstacle(setup):
+        return f"the Kalman filter cannot take {term}"
+    counts = np.array([np.count_nonzero(record.weights, axis=0) for record in setup.records])
+    if counts.max() < LEAST_SERIES or counts.sum() - len(setup.box.low) < LEAST_SPARE:
+        return "the record is too short to show it"
+    repeats = sum(
+        np.sum((np.diff(r.t) == 0) & (np.diff(r.y, axis=0) == 0).any(1)) for r in setup.records
+    )
+    if repeats > MOST_REPEATS * counts.sum():  # which would say that there is no measurement noise
+        return "many rows are exact copies of others"
+    if isinstance(likelihood, CountNoise) and likelihood.exact.measured.mean() < LEAST_COUNT:
+        return "the counts are too small for the Kalman filter"
+    return None
+
+
+@dataclass
+class Contest:
+    """Looks at the early rounds of a least-squares search, and takes over if a filter is better."""
+
+    plain: MeasurementNoise
+    driven: list[int]
+    local: bool
+    judged: float = np.inf  # the least-squares loss at which the contest was last held
+    searched: bool = False
+
+    def __call__(
+        self, likelihood: Likelihood, pool: Pool, white: bool, effort: int, rng: Generator
+    ) -> Found | np.ndarray:
+        if not isinstance(likelihood, MeasurementNoise):  # the filter, within wider bounds
+            return Found(likelihood, pool)
+        nothing = pool.z[:0]
+        left = pool.loss[0] / likelihood.exact.count
+        if left < EXACT or self.searched or pool.loss[0] > 0.9 * self.judged:
+            return nothing
+        self.plain = likelihood
+        self.judged = pool.loss[0]
+        plain = self.judge(pool.z[0])
+        if not plain.correlated:
+            return nothing
+
+        starts = pool.z[:2]
+        if left < GOOD_FIT and not plain.slow:  # a cheap look nearby may settle it
+            near = self.nearby(self.pose(self.logged()[0]), starts[:1])
+            if not len(near.pool.z) or plain.deviance - self.deviance(near) < 0:
+                return nothing
+        self.searched = True
+        found = self.filtered(np.vstack([starts, likelihood.setup.box.start]), rng)
+        if not len(found.pool.z):
+            return nothing
+        found = tuning.refined(self.with_margin(found))
+
+        # The filter's search may have found a valley that least squares had missed.
+        leads = found.pool.z[:1, : starts.shape[1]]
+        mended = converge(likelihood.exact, likelihood.setup.box, leads, steps=8)
+        left = min(left, mended.loss[0] / likelihood.exact.count)
+        if mended.loss[0] < 0.99 * pool.loss[0]:
+            plain = min(plain, self.judge(mended.z[0]), key=lambda rival: rival.deviance)
+        needed = -BENEFIT_OF_DOUBT if plain.slow or left > POOR_FIT else EVIDENCE
+        if plain.correlated and plain.deviance - self.deviance(found) > needed:
+            return Found(*found)
+        return mended.z
+
+    @property
+    def robust(self) -> bool:
+        return isinstance(self.plain, NormalNoise) and self.plain.distribution.robust
+
+    def judge(self, z: np.ndarray) -> Plain:
+        """The best that measurement noise can do at the least-squares fit z."""
+        likelihood = self.plain.retuned(z) or self.plain
+        found, weights = likelihood.scatter(z)
+        gaps = likelihood.exact.gaps
+        gap = np.median(gaps[np.isfinite(gaps)])
+        slow = found.memory > max(LONG_MEMORY * gap, LONG_SHARE * likelihood.setup.span)
+        deviance = found.deviance - 2 * np.log(weights).sum() + likelihood.hidden
+        return Plain(deviance, found.share > 0, bool(slow))
+
+    def deviance(self, found: Fitted) -> float:
+        """Σ (e² / S + log S) of a filter's best fit, to set against `judge`."""
+        _, innovations, variances = found.likelihood.exact.outputs(found.pool.z[:1])[0]
+        shocks = innovations / np.sqrt(variances)
+        if not self.robust:
+            return float(np.sum(shocks**2 + np.log(variances)))
+        return float(np.sum(1 + np.log(variances * np.mean(clipped(shocks) ** 2))))
+
+    def logged(self) -> list[np.ndarray]:
+        """The ways in which the noise may act: added to the states, or multiplying them.
+
+        The likelier comes first, going by the scale that the user chose.
+        """
+        setup = self.plain.setup
+        positive = positive_states(setup)
+        y = np.concatenate([record.y for record in setup.records])
+        multiplies = setup.scale.name != "linear" or isinstance(self.plain, CountNoise)
+        if not positive.any() or (not multiplies and np.nanmin(y) < 0):
+            return [np.zeros_like(positive)]
+        ways = [np.zeros_like(positive), positive]
+        return ways[::-1] if multiplies else ways
+
+    def pose(self, logged: np.ndarray) -> FilteredNoise:
+        counts = None
+        if isinstance(self.plain, CountNoise):
+            counts = "negative_binomial" if self.plain.overdispersed else "poisson"
+        return pose_filter(self.plain.setup, self.driven, logged, self.robust, counts)
+
+    def with_margin(self, found: Fitted) -> Fitted:
+        """With a little process noise at the least, if the system is chaotic.
+
+        Without any, the filter would trust its linearisation and its steps far past their accuracy.
+        """
+        setup = self.plain.setup
+        if setup.span < LONG_RECORD * setup.pace:
+            return found
+        rate = divergence(self.plain, found.best[: len(setup.box.low)])
+        if not rate * setup.span > PERHAPS_CHAOTIC:
+            return found
+        share = found.pool.loss[0] / found.likelihood.exact.count
+        floored = found.likelihood.with_least_process(CHAOS_MARGIN * share)
+        tried = tuning.settle(floored, found.pool.z)
+        return tried if len(tried.pool.z) else found
+
+    def nearby(self, likelihood: FilteredNoise, z: np.ndarray) -> Fitted:
+        """The filter's minima downhill from some trials of the model's own parameters."""
+        starts = tuning.to_scale(likelihood, tuning.with_first_noise(likelihood, z))
+        return tuning.settle(likelihood, starts)
+
+    def filtered(self, starts: np.ndarray, rng: Generator) -> Fitted:
+        """The best filter, with whatever kinds of noise the record calls for."""
+        first, *others = self.logged()
+        own = starts.shape[1]
+        if self.local:
+            found = self.nearby(self.pose(first), starts)
+        else:
+            found = tuning.search(self.pose(first), starts, rng)
+        if not len(found.pool.z):
+            return found
+        for logged in others:
+            tried = self.nearby(self.pose(logged), np.vstack([found.pool.z[:1, :own], starts[:1]]))
+            found = tried if tried.gain(found) > EVIDENCE else found
+        return tuning.with_drifts(tuning.with_moving_past(found))

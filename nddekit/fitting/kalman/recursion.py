@@ -1,0 +1,427 @@
+"""The extended Kalman filter: carry the belief forward in time, and correct it at each sample.
+
+For the states x, the model is
+
+    dx = (f + the drifts that push x) dt + process noise,
+    y = what is observed + the drift of its baseline + measurement noise.
+
+A *drift* d is a random walk that may forget: dd = -forgetting × d dt + noise. The difference
+between a sample and its prediction is its *innovation*. If the model is right, innovations are
+independent, and their sizes and variances give the likelihood. All of this file is compiled.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nddekit.backends.compiled.jit import inlined, shared
+
+from .belief import Belief, add, add_node, clear, dot, entry, overwrite, scale, spread
+from .evaluation import JUMP, Formula, Pieces, evaluate, find_lags, locate, next_corner, polynomial
+
+RK4_TIMES = (0.0, 0.5, 0.5, 1.0)
+RK4_WEIGHTS = (1 / 6, 1 / 3, 1 / 3, 1 / 6)
+MIDDLE = 2  # the stage at which the equation is linearised
+SPARE_NODES = 4  # beyond the longest lag, for the spline's four points and for rounding
+SAME_TIME = 1e-5  # in steps: times closer than this are not worth a step between them
+STEP_BY_RATE = 0.7  # a step times the fastest rate, at which Runge-Kutta errs by about 0.1%
+# A swing's correlation is a fading cosine that has fallen to a half after one pace.
+SWING_DECAY, SWING_RATE = 0.2, 0.91
+WATCH = -1  # in place of a column: nothing is measured, but the smoothed values are wanted
+
+
+class Samples(NamedTuple):
+    """The m measurements of one experiment in order of time, and how they are made."""
+
+    t0: float
+    time: np.ndarray
+    column: np.ndarray
+    value: np.ndarray  # (trials or 1, m), on the fitted scale
+    relative: np.ndarray  # the variance of each, relative to its column's
+    direct: np.ndarray  # by column: the state that it shows, or -1 if it takes a formula
+    shift: float  # the fitted scale is log(shift + y), or linear if this is NaN
+    tail: float  # degrees of freedom of the innovations; infinite unless outliers are expected
+    invent: bool  # whether `value` holds standardised innovations, to make new data from
+
+
+class Noises(NamedTuple):
+    """The variances for each of B trials. Those that build up are per unit of time."""
+
+    process: np.ndarray  # (B, d)
+    opening: np.ndarray  # (B, d), more of it while the delays still read a past that is unknown
+    start: np.ndarray  # (B, d), of the initial states
+    wander: np.ndarray  # (d,), of a past that nobody saw; 0 where the history is to be believed
+    level: np.ndarray  # (d,), around which that past wandered; NaN for the initial state
+    pace: float  # at which it did
+    measurement: np.ndarray  # (B, k, 3), a polynomial in the prediction, for counts
+    drift: np.ndarray  # (B, drifts)
+    forgetting: np.ndarray  # (B, drifts)
+    target: np.ndarray  # (drifts,): the state that each pushes, or d + the column that it shifts
+
+
+class Grid(NamedTuple):
+    """How finely time and the past are cut."""
+
+    step: float  # the longest
+    least_step: float  # to which a fast rate may cut it
+    spacing: float  # of the nodes, unless a long lag would then need more than there is room for
+    most_nodes: int
+    reach: float  # the longest that a varying lag may be
+    watched: int  # how many times' values are being smoothed at once
+
+
+class Memory(NamedTuple):
+    """Arrays for a run, as a compiled loop is quickest when it allocates nothing."""
+
+    mean: np.ndarray  # (room,)
+    covariance: np.ndarray  # (room, room)
+    row: np.ndarray  # (2, room)
+    stage: np.ndarray  # (2, d): the states at a stage, and the step's mean rate
+    transition: np.ndarray  # (2, d, room): a step's rows, and their covariances with the rest
+    square: np.ndarray  # (d, d)
+    logged: np.ndarray  # (d,)
+    place: np.ndarray  # (d,)
+
+
+@shared
+def _begin(
+    memory: Memory,
+    grid: Grid,
+    noises: Noises,
+    trial: int,
+    t0: float,
+    lag: float,
+    columns: int,
+    past: Pieces,
+    start: np.ndarray,
+) -> Belief:
+    """The belief at the initial time. `past` holds the history's pieces, state after state."""
+    d, drifts = len(start), len(noises.target)
+    width = 0
+    for state in range(d):
+        width = max(width, memory.place[state] + 1)
+    spacing = max(grid.spacing, lag / (grid.most_nodes - SPARE_NODES))
+    nodes = int(lag / spacing) + SPARE_NODES
+    ring = d + drifts
+    size = ring + nodes * width + grid.watched * (d + columns)
+    vector = memory.mean, memory.covariance, memory.row[0], size, memory.logged, memory.place
+    belief = Belief(*vector, t0, spacing, nodes, ring, width)
+    clear(belief.mean, size)
+    for k in range(size):
+        clear(belief.covariance[k], size)
+
+    for k in range(drifts):  # one that forgets has settled down; a random walk starts from zero
+        if noises.forgetting[trial, k] > 0:
+            settled = noises.drift[trial, k] / (2 * noises.forgetting[trial, k])
+            belief.covariance[d + k, d + k] = settled
+    count = len(past.left) // d
+    for state in range(d):
+        belief.mean[state] = math.log(start[state]) if belief.logged[state] else start[state]
+        belief.covariance[state, state] = noises.start[trial, state]
+    for node in range(1 - nodes, 1):  # an error in the initial state is one in its past too
+        add_node(belief, node)
+    for state in range(d):
+        first = state * count
+        piece = last = first + count - 1
+        for node in range(-1, -nodes if belief.place[state] >= 0 else 0, -1):
+            time = max(t0 + node * spacing, past.left[first])
+            piece = locate(past, piece, first, last, time)
+            value, _ = polynomial(past, piece, time)
+            value = math.log(value) if belief.logged[state] else value
+            belief.mean[entry(belief, node, state)] = value
+        if noises.wander[state] > 0 and belief.place[state] >= 0:
+            _imagine_past(belief, noises, state)
+    return belief
+
+
+@shared
+def _imagine_past(belief: Belief, noises: Noises, state: int) -> None:
+    """Take a state's past to be a random swing like those in the data, which ends at its start."""
+    correlation = belief.scratch  # of two values that lie k nodes apart
+    for k in range(belief.nodes):
+        paces = k * belief.spacing / noises.pace
+        correlation[k] = math.exp(-SWING_DECAY * paces) * math.cos(SWING_RATE * paces)
+    start, doubt = belief.mean[state], belief.covariance[state, state]
+    level = start if math.isnan(noises.level[state]) else noises.level[state]
+    for i in range(belief.nodes):
+        index = entry(belief, -i, state)
+        belief.mean[index] = level + correlation[i] * (start - level)
+        belief.covariance[index, state] = correlation[i] * doubt
+        belief.covariance[state, index] = correlation[i] * doubt
+        for j in range(belief.nodes):
+            explained = correlation[i] * correlation[j]  # by the start
+            own = noises.wander[state] * (correlation[abs(i - j)] - explained)
+            belief.covariance[index, entry(belief, -j, state)] = own + explained * doubt
+
+
+@inlined
+def _fading(x: float) -> float:
+    """A smooth step from 1 down to 0, as x passes from -1 to 1."""
+    x = min(max(x, -1.0), 1.0)
+    return 0.5 - x * (3 - x * x) / 4
+
+
+@inlined
+def _move_mean(
+    belief: Belief,
+    rates: Formula,
+    params: np.ndarray,
+    noises: Noises,
+    memory: Memory,
+    t: float,
+    h: float,
+    newest: int,
+    step: float,
+) -> None:
+    """One Runge-Kutta step of the states. It leaves the rows of their rates in `transition[1]`."""
+    x, average = memory.stage[0], memory.stage[1]
+    d, size = len(x), belief.size
+    jumps = False
+    for j in range(len(rates.kind)):
+        jumps |= rates.kind[j] == JUMP
+    for state in range(d):
+        x[state] = belief.mean[state]
+        average[state] = 0.0
+
+    for stage in range(4):
+        linearise = stage == MIDDLE or jumps
+        evaluate(rates, belief, params, t + RK4_TIMES[stage] * h, x, newest, d, linearise)
+        for state in range(d):
+            row = memory.transition[1, state]
+            factor = 1 / rates.z[0, state] if belief.logged[state] else 1.0  # (log x)' = x' / x
+            rate = factor * rates.values[state]
+            if stage == MIDDLE:
+                clear(row, size)
+                add(row, factor, rates.rows[state], size)
+                row[state] -= rate if belief.logged[state] else 0.0
+            for k in range(len(noises.target)):
+                if noises.target[k] == state:
+                    rate += belief.mean[d + k]
+                    row[d + k] = 1.0
+            average[state] += RK4_WEIGHTS[stage] * rate
+            x[state] = belief.mean[state] + RK4_TIMES[min(stage + 1, 3)] * h * rate
+        for j in range(len(rates.kind) if jumps else 0):
+            if stage == 0:
+                rates.began[j] = rates.time[j]
+            elif stage == 3:
+                rates.blur[j] = abs(rates.time[j] - rates.began[j]) * step / h
+    for state in range(d):
+        belief.mean[state] += h * average[state]
+
+
+@inlined
+def _fastest_rate(slopes: np.ndarray) -> float:
+    """About the largest eigenvalue of the Jacobian in the present states, whatever their units."""
+    square = 0.0
+    for i in range(len(slopes)):
+        for j in range(i + 1):
+            square = max(square, abs(slopes[i, j] * slopes[j, i]))
+    return math.sqrt(square)
+
+
+@inlined
+def _move_covariance(
+    belief: Belief, noises: Noises, trial: int, memory: Memory, h: float, opening: float
+) -> None:
+    """P becomes T P Tᵀ + Q. Only the states move, so only their rows and columns of P change."""
+    moved, slopes = memory.transition[0], memory.transition[1]
+    d, size = len(moved), belief.size
+
+    # A push that lasts for the step moves the states by G = h (1 + hA / 2 + (hA)² / 6) times its
+    # size, where A is the Jacobian in the present states.
+    G = memory.square
+    for i in range(d):
+        for j in range(d):
+            squared = 0.0
+            for k in range(d):
+                squared += slopes[i, k] * slopes[k, j]
+            G[i, j] = h * ((i == j) + h * slopes[i, j] / 2 + h * h * squared / 6)
+    for i in range(d):
+        clear(moved[i], size)
+        moved[i, i] = 1.0
+        for j in range(d):
+            add(moved[i], G[i, j], slopes[j], size)
+
+    products = slopes  # T P takes the place of the slopes, which have done their work
+    for i in range(d):
+        spread(belief, moved[i], products[i])
+    for i in range(d):
+        overwrite(belief, i, belief.mean[i], products[i], 0.0)
+    for i in range(d):
+        for j in range(i + 1):
+            total = dot(products[i], moved[j], size)
+            for k in range(d):
+                noise = noises.process[trial, k] + opening * noises.opening[trial, k]
+                total += G[i, k] * G[j, k] * noise / h
+            belief.covariance[i, j] = total
+            belief.covariance[j, i] = total
+
+
+@inlined
+def _move_drifts(belief: Belief, noises: Noises, trial: int, d: int, h: float) -> None:
+    """Each drift fades and gains noise, by the exact formula, as its memory may be short."""
+    for k in range(len(noises.target)):
+        forgetting = noises.forgetting[trial, k]
+        fade = math.exp(-forgetting * h)
+        time = (1 - fade * fade) / (2 * forgetting) if forgetting * h > 1e-8 else h
+        row = belief.covariance[d + k]
+        variance = fade * fade * row[d + k] + time * noises.drift[trial, k]
+        scale(row, fade, belief.size)
+        overwrite(belief, d + k, fade * belief.mean[d + k], row, variance)
+
+
+@shared
+def _observe(
+    belief: Belief, meter: Formula, params: np.ndarray, t: float, newest: int, columns: int
+) -> None:
+    """Evaluate the formulas of the columns, for `_expect`."""
+    next_corner(meter, belief.t0, t)
+    evaluate(meter, belief, params, t, belief.mean, newest, columns, True)
+
+
+@inlined
+def _expect(
+    belief: Belief, meter: Formula, samples: Samples, noises: Noises, column: int, row: np.ndarray
+) -> float:
+    """The prediction of a column on the fitted scale. Its derivatives go into `row`."""
+    d, size, state = len(belief.place), belief.size, samples.direct[column]
+    clear(row, size)
+    if state < 0:
+        value = meter.values[column]
+        add(row, 1.0, meter.rows[column], size)
+    else:
+        value = math.exp(belief.mean[state]) if belief.logged[state] else belief.mean[state]
+        row[state] = value if belief.logged[state] else 1.0
+    if not math.isnan(samples.shift):
+        scale(row, 1 / (samples.shift + value), size)
+        value = math.log(samples.shift + value)
+    for k in range(len(noises.target)):
+        if noises.target[k] == d + column:
+            value += belief.mean[d + k]
+            row[d + k] += 1.0
+    return value
+
+
+@inlined
+def _correct(belief: Belief, shared: np.ndarray, innovation: float, variance: float) -> None:
+    """Condition the belief on one sample, given its covariances `shared` with every entry."""
+    add(belief.mean, innovation / variance, shared, belief.size)
+    root = math.sqrt(variance)
+    scale(shared, 1 / root, belief.size)  # so that the covariance stays exactly symmetric
+    for k in range(belief.size):
+        add(belief.covariance[k], -shared[k], shared, belief.size)
+
+
+@shared
+def _watch(
+    belief: Belief, meter: Formula, samples: Samples, noises: Noises, first: int, row: np.ndarray
+) -> None:
+    """Copy the states and the columns into the vector, where later samples will correct them."""
+    d = len(belief.place)
+    for item in range(d + len(samples.direct)):
+        if item < d:
+            clear(row, belief.size)
+            row[item] = 1.0
+            value = belief.mean[item]
+        else:
+            value = _expect(belief, meter, samples, noises, item - d, row)
+        variance = spread(belief, row, belief.scratch)
+        overwrite(belief, first + item, value, belief.scratch, variance)
+
+
+@shared
+def _report(belief: Belief, first: int, out: np.ndarray) -> None:
+    """Write the means and variances of one time's watched values."""
+    for item in range(out.shape[1]):
+        out[0, item] = belief.mean[first + item]
+        out[1, item] = max(belief.covariance[first + item, first + item], 0.0)
+
+
+def run(
+    rates: Formula,
+    meter: Formula,
+    samples: Samples,
+    noises: Noises,
+    grid: Grid,
+    memory: Memory,
+    params: np.ndarray,
+    history: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
+    innovations: np.ndarray,
+    smoothed: np.ndarray,
+) -> None:
+    """Filter one experiment for each of B trials. A trial that fails leaves its output unwritten.
+
+    Parameters
+    ----------
+    history
+        The pieces' left ends and widths, then by trial their coefficients and the initial states.
+    innovations : (B, 3, m)
+        Receives each sample's prediction, its innovation, and that innovation's variance.
+    smoothed : (B, watched times, 2, d + k)
+        Receives the means and variances of the states and the columns.
+    """
+    left, width, coef, start = history
+    d, columns, t0 = start.shape[1], len(samples.direct), samples.t0
+    items, slack = d + columns, SAME_TIME * grid.step
+    row, gain = memory.row[1], memory.row[0]
+
+    for trial in range(len(params)):
+        p = params[trial]
+        lag = find_lags(rates, p, grid.reach)
+        seen_lag = find_lags(meter, p, grid.reach)
+        if math.isnan(lag + seen_lag):
+            continue
+        past = Pieces(left, width, coef[trial])
+        belief = _begin(
+            memory, grid, noises, trial, t0, max(lag, seen_lag), columns, past, start[trial]
+        )
+        watch = belief.size - grid.watched * items
+        t = t0
+        longest = grid.least_step  # until the first step has shown how fast the rates are
+        newest = watches = 0
+
+        for i in range(len(samples.time)):
+            while t < samples.time[i] - slack:
+                # Steps stop on each node, each sample and each corner of an input.
+                next_node = t0 + (newest + 1) * belief.spacing
+                stop = min(samples.time[i], next_node, next_corner(rates, t0, t + slack))
+                h = stop - t if stop - t < longest + slack else longest
+                opening = _fading((t + h / 2 - t0 - lag) / belief.spacing)
+                _move_mean(belief, rates, p, noises, memory, t, h, newest, grid.step)
+                allowed = STEP_BY_RATE / _fastest_rate(memory.transition[1])
+                longest = max(allowed, grid.least_step) if allowed < grid.step else grid.step
+                _move_covariance(belief, noises, trial, memory, h, opening)
+                _move_drifts(belief, noises, trial, d, h)
+                t += h
+                if t > next_node - slack:
+                    newest += 1
+                    add_node(belief, newest)
+            if not math.isfinite(dot(belief.mean, belief.mean, d)):
+                break
+            if meter.address:
+                _observe(belief, meter, p, samples.time[i], newest, columns)
+
+            column = samples.column[i]
+            if column == WATCH:
+                first = watch + watches % grid.watched * items
+                if watches >= grid.watched:
+                    _report(belief, first, smoothed[trial, watches - grid.watched])
+                _watch(belief, meter, samples, noises, first, row)
+                watches += 1
+                continue
+
+            prediction = _expect(belief, meter, samples, noises, column, row)
+            terms, level = noises.measurement[trial, column], abs(prediction)
+            variance = samples.relative[i] * (terms[0] + level * (terms[1] + level * terms[2]))
+            variance += spread(belief, row, gain)
+            given = samples.value[min(trial, len(samples.value) - 1), i]
+            innovation = given * math.sqrt(variance) if samples.invent else given - prediction
+            innovations[trial, 0, i] = prediction
+            innovations[trial, 1, i] = innovation
+            innovations[trial, 2, i] = variance
+            # An outlier is believed less, as Student's t would have it.
+            _correct(belief, gain, innovation, variance + innovation**2 / samples.tail)
+
+        for k in range(max(watches - grid.watched, 0), watches):
+            _report(belief, watch + k % grid.watched * items, smoothed[trial, k])

@@ -1,0 +1,77 @@
+"""The estimate, where the likelihood is a flat ridge in the delay.
+
+Noise that rings in a damped oscillator shows the period and the damping well. But a short delay
+with large terms that cancel gives the same two numbers as a long one with ordinary terms. Chance
+then decides where on that ridge the likelihood peaks, and often puts the peak at its far end.
+
+So among the delays that the data do not reject, the estimate is the likeliest under two weak
+priors: Jeffreys' for the delay, which is 1 / its standard error there, and Cauchy's for the other
+parameters, at their typical sizes. Intervals and tests still rest on the likelihood alone.
+"""
+
+import numpy as np
+
+from ..likelihood import Likelihood, Note
+from ..search import Pool, descend
+from ..strategy import Found
+from ..wording import digits
+
+STEPS_PER_PACE = 8
+MOST_STEPS = 16  # to each side
+ACCEPTED = 3.84  # the rise of the deviance at the end of a 95% interval
+PASSABLE = 6  # the walk crosses a bump that is no higher than this
+SETTLED = 0.05  # of the deviance
+APART = 2  # standard errors: a peak that is nearer than this stays the estimate
+
+
+def steadied(found: Found) -> tuple[Found, list[Note]]:
+    """The same minima, led by a better estimate if the peak lies out on a ridge."""
+    likelihood, pool = found
+    setup, box = likelihood.setup, likelihood.setup.box
+    if len(box.delays) != 1 or not box.parameters[q := int(box.delays[0])].lag:
+        return found, []
+    step = setup.pace / STEPS_PER_PACE
+    if likelihood.errors(pool.z[0]).stderr[q] < step / 2:
+        return found, []
+
+    ridge = _ridge(likelihood, pool, q, step)
+    stderr = np.array([likelihood.errors(z).stderr[q] for z in ridge.z])
+    ordinary = [not (p.nuisance or p.delay or p.measured) for p in box.parameters]
+    sizes = (ridge.z / [p.typical for p in box.parameters])[:, ordinary]
+    score = likelihood.exact.count * np.log(ridge.loss)
+    score += 2 * np.log(stderr) + 2 * np.log1p(sizes**2).sum(axis=1)
+    chosen = np.argmin(score)
+    peak = pool.z[0, q]
+    if not abs(ridge.z[chosen, q] - peak) > APART * stderr[chosen]:
+        return found, []
+
+    name = box.parameters[q].name
+    text = (
+        f"The likelihood is nearly flat in {name}, and peaks at {digits(peak, 2)}. The estimate is "
+        "the point on that ridge where the parameters are best determined. Trust the interval."
+    )
+    note = Note(text, f"the likelihood is nearly flat in {name}")
+    return Found(likelihood, ridge.take(np.array([chosen])).joined(pool)), [note]
+
+
+def _ridge(likelihood: Likelihood, pool: Pool, q: int, step: float) -> Pool:
+    """The known minima, and the profile at even steps from the peak, where the data accept them."""
+    exact, box = likelihood.exact, likelihood.setup.box
+
+    def rise(loss: np.ndarray) -> np.ndarray:
+        return exact.count * np.log(loss / pool.loss[0])
+
+    ridge = pool.take(rise(pool.loss) < ACCEPTED)
+    z = pool.z[[0, 0]]
+    move = np.outer([-step, step], np.arange(z.shape[1]) == q)
+    for _ in range(MOST_STEPS):
+        starts = box.clip(z + move)
+        going = starts[:, q] != z[:, q]
+        found = descend(exact, box, starts[going], 8, SETTLED / exact.count, pinned=q, close=True)
+        ridge = ridge.joined(found.take(rise(found.loss) < ACCEPTED))
+        passed = rise(found.loss) < PASSABLE
+        move = (found.z - z[going])[passed]  # the next step carries on in the same direction
+        z = found.z[passed]
+        if not len(z):
+            break
+    return ridge

@@ -1,0 +1,241 @@
+"""`nk.fit` notices noise in the dynamics, and follows such a record with a Kalman filter."""
+
+import math
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import sympy
+from scipy import stats
+from scipy.signal import lfilter
+
+import nddekit as nk
+from benchmarks.noise_cases import OTHERS, TARGETS, T, linear, log_logistic, rate_b
+from benchmarks.noisy_records import euler_maruyama
+from nddekit import systems
+
+CASES = {case.name: case for case in TARGETS + OTHERS}
+CYCLE = CASES["record B"]
+BOUNDS = {"tau": (0.3, 6)}
+
+
+def assert_finds(result, rel=0.1, **truth):
+    assert result.filtered
+    for name, value in truth.items():
+        assert result.params[name] == pytest.approx(value, rel=rel)
+        assert abs(result.params[name] - value) < 4 * result.stderr[name]
+
+
+def cycle(t=T, seed=0, error=0.15):
+    """The hidden path of record B, and its measurements."""
+    rng = np.random.default_rng(seed)
+    x = euler_maruyama(rate_b, [2.3], [0.15], [0.5], t, 1, rng, transient=30)[0, :, 0]
+    return x, rng.normal(x, error)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return CYCLE.fit(cycle()[1])
+
+
+def test_the_report_names_the_choice_and_the_size_of_each_noise(result):
+    assert_finds(result, tau=2.3, r=0.8)
+    assert result.noise["process[y]"] == pytest.approx(0.15, rel=0.3)
+    assert result.noise["sd"] == pytest.approx(0.15, rel=0.3)
+    assert "Kalman filter" in str(result) and "process noise of 0.1" in str(result)
+    assert list(result.params) == ["r", "level", "tau", "y0"]
+
+
+def test_the_likelihood_is_that_of_the_exact_normal_distribution():
+    """For x' = -b x(t - τ) + noise from rest, x(t) = ∫ G(t - s) dW with a known polynomial G."""
+    t, b, tau = np.linspace(0, 12, 41), 0.8, 1.37
+    rng = np.random.default_rng(0)
+    y = rng.normal(
+        euler_maruyama(lambda t, x, y: -b * y, [tau], [0.3], [0], t, 1, rng).ravel(), 0.1
+    )
+    options = {"history": 0.0, "fixed": ["a"], "search": "local", "process_noise": True}
+    found = nk.fit(systems.decay(a=0.0, b=-b, tau=tau), t, y, **options)
+
+    ago = t[:, None] - np.arange(0.001, 12, 0.002)
+    terms = (np.maximum(ago - k * tau, 0) ** k * (-b) ** k / math.factorial(k) for k in range(10))
+    G = sum(terms) * (ago > 0)
+    exact = stats.multivariate_normal(cov=0.3**2 * 0.002 * G @ G.T + 0.1**2 * np.eye(41)).logpdf(y)
+    # A fit cuts time only as finely as its estimate needs, so cut it finer for this comparison.
+    likelihood = found.inference.likelihood
+    finer = replace(likelihood, grid=likelihood.grid._replace(step=0.025, spacing=0.025))
+    z = np.append([-b, tau], found.inference.best[2:])[None]
+    ours = finer.log_likelihood(z, {"process[x]": 0.3, "sd": 0.1})
+    assert ours == pytest.approx(exact, abs=0.02)
+
+
+def test_without_process_noise_the_filter_agrees_with_least_squares():
+    t = np.linspace(0, 10, 101)
+    x = nk.solve(systems.logistic(tau=1.3), 2.0, t).x.detach().numpy()
+    data = np.random.default_rng(1).normal(x, 0.02)
+    plain, forced = (
+        nk.fit(systems.logistic(), t, data, history=2.0, process_noise=way)
+        for way in ("auto", True)
+    )
+    assert forced.filtered and not plain.filtered and "No process noise" in str(plain)
+    assert forced.params["tau"] == pytest.approx(plain.params["tau"], abs=plain.stderr["tau"])
+    assert forced.stderr["tau"] == pytest.approx(plain.stderr["tau"], rel=0.3)
+
+
+@pytest.mark.parametrize("correlation", [0.0, 0.8])
+def test_measurement_noise_keeps_the_answer_of_least_squares(correlation):
+    t = np.linspace(0, 10, 101)
+    x = nk.solve(systems.logistic(), 2.0, t).x.detach().numpy()[:, 0]
+    data = x + lfilter([0.02], [1, -correlation], np.random.default_rng(0).normal(size=101))
+    auto, off = (
+        nk.fit(systems.logistic(), t, data, history=2.0, process_noise=way)
+        for way in ("auto", False)
+    )
+    assert not auto.filtered and auto.params == pytest.approx(off.params, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Mackey-Glass cycle",
+        "drifting sensor",
+        "logistic counts on a log scale",
+        "two delays",
+        "thermostat with a relay",
+        "chaotic Ikeda",
+    ],
+)
+def test_finds_the_delay_of_other_noisy_systems(name):
+    case = CASES[name]
+    assert_finds(case.fit(case.data(1)[0]), 0.15, **case.truth)
+
+
+def test_a_hidden_state_is_followed_and_can_be_named():
+    case = CASES["hidden state"]
+    found = case.fit(case.data(1)[0], process_noise=["x"])
+    low, high = found.interval("tau")
+    assert low < 2 < high and "process[x]" in found.noise and "process[y]" not in found.noise
+
+
+def test_a_flat_ridge_does_not_carry_the_estimate_to_its_far_end():
+    case = CASES["record A"]
+    found = case.fit(case.data(30)[12])
+    assert found.params["tau"] == pytest.approx(2, abs=0.3) and found.interval("tau")[0] < 1
+    assert "nearly flat in tau" in found.sentence()
+
+
+def test_uneven_and_missing_samples_in_several_experiments():
+    rng = np.random.default_rng(0)
+    times = [np.sort(rng.choice(6000, 120, replace=False)) / 100 for _ in range(2)]
+    data = [cycle(t, seed)[1] for seed, t in enumerate(times)]
+    data[0][40:60] = np.nan
+    assert_finds(nk.fit(log_logistic(), times, data, bounds=BOUNDS), tau=2.3)
+
+
+def test_a_dense_record():
+    t = 0.02 * np.arange(3000)
+    assert_finds(nk.fit(log_logistic(), t, cycle(t)[1], bounds=BOUNDS), tau=2.3)
+
+
+def test_an_observed_function_of_a_delayed_state():
+    data = np.random.default_rng(1).normal(3 * np.tanh(cycle()[0][:-2] / 3), 0.1)
+
+    def meter(t, y):
+        return 3 * sympy.tanh(y(t - 1) / 3)
+
+    assert_finds(nk.fit(log_logistic(), T[2:], data, bounds=BOUNDS, observe=meter), tau=2.3)
+
+
+def test_known_error_bars_outliers_and_counts():
+    x, data = cycle()
+    assert_finds(CYCLE.fit(data, sigma=0.15), tau=2.3)
+    data[7::20] += 4
+    assert_finds(CYCLE.fit(data, loss="huber"), tau=2.3)
+    counts = np.random.default_rng(0).poisson(40 * np.exp(x))
+    assert_finds(
+        nk.fit(systems.logistic(), T, counts, bounds=BOUNDS, likelihood="poisson"), tau=2.3
+    )
+
+
+def test_a_delay_that_depends_on_the_state():
+    @nk.equation
+    def crowded(t, x, b=1.0, tau=1.0):
+        return -b * sympy.tanh(x(t - tau - 0.3 * sympy.tanh(x(t))))
+
+    x = nk.solve(crowded(tau=2.0), 0.5, T, noise={"x": 0.15}, seed=0).x.detach().numpy()
+    data = np.random.default_rng(0).normal(x, 0.05)
+    assert_finds(nk.fit(crowded(), T, data, bounds={"tau": (0.5, 6)}), tau=2.0, b=1.0)
+
+
+def test_units_and_offsets_change_nothing():
+    data = CASES["record A"].data(30)[27:]
+    plain = nk.fit(linear(), T, data[0], bounds=BOUNDS)
+    scaled = nk.fit(linear(), 1e9 + 3e3 * T, 1e-6 * data[0], bounds={"tau": (900, 18e3)})
+    assert scaled.params["tau"] / 3e3 == pytest.approx(plain.params["tau"], abs=0.02)
+
+
+def test_predictions_follow_the_data_and_the_forecast_widens(result):
+    x, data = cycle()
+    assert np.std(result.predict(T)[:, 0] - x) < 0.8 * np.std(data - x)
+    low, high = result.band(T)
+    assert 0.88 < np.mean((low[:, 0] < x) & (x < high[:, 0])) < 0.995
+    low, high = result.band(T[-1] + np.array([0, 2, 30]))
+    width = (high - low).ravel()
+    assert width[2] > 1.5 * width[1] > 2.5 * width[0]
+
+
+def test_a_new_history_gives_the_plain_solution_and_a_band_from_zero(result):
+    t = np.linspace(0, 10, 21)
+    plain = nk.solve(result.model, 0.5, t).x.detach().numpy()
+    np.testing.assert_allclose(result.predict(t, history=0.5), plain, atol=0.02)
+    low, high = result.band([0, 0.5], history=0.5)
+    assert (high - low).ravel() == pytest.approx(
+        [0, 4 * result.noise["process[y]"] * 0.5**0.5], 0.1
+    )
+
+
+def test_the_plot_shows_white_innovations(result):
+    panel = next(ax for ax in result.plot().axes if "innovation" in ax.get_ylabel())
+    shown = panel.lines[-1].get_ydata()
+    np.testing.assert_array_equal(shown, result.residuals)
+    assert abs(np.corrcoef(shown[1:], shown[:-1])[0, 1]) < 0.15
+
+
+def test_the_bootstrap_agrees_with_the_standard_error_after_pickling(result):
+    again = pickle.loads(pickle.dumps(result))
+    assert again.bootstrap(40)["tau"].std() == pytest.approx(result.stderr["tau"], rel=0.4)
+
+
+def test_a_term_that_the_filter_cannot_take_is_named():
+    @nk.equation
+    def daily(t, y, r=1.0, tau=1.0):
+        return r * (1 - sympy.exp(y(t - tau) - 1)) + 0.01 * sympy.floor(t / 50)
+
+    options = {"t": T[:60], "data": cycle()[1][:60], "search": "local"}
+    fallen_back = nk.fit(daily(tau=2.3), **options)
+    assert not fallen_back.filtered and "cannot take the term floor(t/50)" in str(fallen_back)
+    with pytest.raises(ValueError, match=r"cannot take the term floor\(t/50\)"):
+        nk.fit(daily(), **options, process_noise=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"process_noise": "z"}, "'z'"),
+        ({"process_noise": 0.1}, "size is fitted"),
+        ({"process_noise": True, "segment": 10}, "segment= is for least squares"),
+    ],
+)
+def test_bad_options_get_a_clear_error(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        CYCLE.fit(np.sin(T), **options)
+
+
+def test_chaos_with_measurement_noise_alone_is_followed():
+    t = np.arange(0, 2400, 2)
+    clean = nk.solve(systems.mackey_glass(tau=30.0), 1.2, t, rtol=1e-10).x.detach().numpy()
+    data = np.random.default_rng(0).normal(clean, 0.05 * clean.std())
+    options = {"history": 1.2, "fixed": ["n"], "bounds": {"tau": (2, 40)}}
+    found = nk.fit(systems.mackey_glass(), t, data, **options)
+    assert_finds(found, 0.01, tau=30, beta=0.2)
+    assert np.std(found.predict(t) - clean) < 0.03 * clean.std()
