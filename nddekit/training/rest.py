@@ -22,7 +22,7 @@ ABOVE_NOISE = 2.5  # and so many times the noise
 
 ADVICE = (
     "Give history=nk.Series(t, data) and train on the rows from one longest delay on, or use "
-    "nk.fit, which estimates the history."
+    'nk.fit with history="data".'
 )
 
 

@@ -140,8 +140,6 @@ class Panels:
                 x = solution(times)
         times, curves = self._strands(times, plots.array(x))
         self.lines["fit"].set_data(times, curves)
-        view = self.ax["fit"].get_ylim()
-        self.ax["fit"].set_ylim(follow(view, np.append(curves, self.measured)))
         if solution.run.one_mesh:
             mesh, costate = map(plots.array, solution.costate())
             mesh, adjoint = self._strands(mesh, -costate)
@@ -159,6 +157,15 @@ class Panels:
         doublings = max(0, np.ceil(np.log2(len(loss) / 101)))
         for key in ("loss", "delay"):
             self.ax[key].set_xlim(0, 100 * 2**doublings)
+        self._frame_the_fit(np.append(curves, self.measured))
+
+    def _frame_the_fit(self, values: np.ndarray) -> None:
+        """Widen the view at once. To narrow it is less urgent, so that waits for a full redraw."""
+        low, high = self.ax["fit"].get_ylim()
+        tight = follow((0, 0), values)
+        holds = low <= np.nanmin(values) and np.nanmax(values) <= high
+        if not holds or high - low > 5 * (tight[1] - tight[0]) or self.screen.is_stale():
+            self.ax["fit"].set_ylim(tight)
 
     def artists(self) -> list[Artist]:
         """Everything that moves, or lies on top of something that does."""

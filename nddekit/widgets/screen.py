@@ -18,17 +18,23 @@ class Screen:
         self.canvas = FigureCanvasAgg(figure)
         self.limits: list[tuple[float, ...]] = []  # of the Axes, when the background was drawn
 
+    def _limits(self) -> list[tuple[float, ...]]:
+        return [tuple(ax.viewLim.bounds) for ax in self.figure.axes]
+
+    def is_stale(self) -> bool:
+        """Whether an axis has changed, so that the next frame must be drawn in full."""
+        return self._limits() != self.limits
+
     def draw(self, artists: Iterable[Artist]) -> Image.Image:
         """The picture, with `artists` as they are now."""
         artists = sorted(artists, key=lambda artist: artist.get_zorder())
-        limits = [tuple(ax.viewLim.bounds) for ax in self.figure.axes]
-        if limits != self.limits or not all(artist.get_animated() for artist in artists):
+        if self.is_stale() or not all(artist.get_animated() for artist in artists):
             for artist in artists:
                 artist.set_animated(True)
             self.canvas.draw()
             self.figure.set_layout_engine("none")  # the panels stay where they are
             self.background = self.canvas.copy_from_bbox(self.figure.bbox)
-            self.limits = limits
+            self.limits = self._limits()
         self.canvas.restore_region(self.background)
         for artist in artists:
             self.figure.draw_artist(artist)
