@@ -52,6 +52,11 @@ def plant(t, x, u, gain=2.0, lag=1.5, dead=13.3):
     return (gain * u(t - dead) - x(t)) / lag
 
 
+@nk.equation(inputs=["u"])
+def heater(t, T, u, gain=1.0, lag=50.0, dead=5.0, ambient=290.0):
+    return (ambient - T(t) + gain * u(t - dead)) / lag
+
+
 @dataclass(frozen=True, eq=False)
 class HardFit:
     """The truth, how it is sampled, and what `nk.fit` is told."""
@@ -98,10 +103,37 @@ class HardFit:
 @cache
 def reference(case: HardFit, seed: int) -> float:
     """The RMS residual of a descent from the truth. For subjects, it is that of the truth."""
+    if isinstance(case, RealFit):
+        return case.least
     if "individual" in case.options:
         x = nk.solve(case.truth, case.history, case.t).x.detach().numpy()[..., 0]
         return float(np.sqrt(np.mean((x.T - case.data(seed)) ** 2)))
     return case.fit(case.truth.numbers(), seed, search="local").rms
+
+
+@dataclass(frozen=True, eq=False)
+class RealFit(HardFit):
+    """Measurements, whose least RMS residual is known from many descents or a closed form."""
+
+    values: np.ndarray | None = None
+    least: float = 0.0
+
+    def data(self, seed: int) -> np.ndarray:
+        return self.values
+
+
+def real_fits() -> list[HardFit]:
+    if nk.datasets.missing():
+        print("The real records are left out. Fetch them with nk.datasets.download().")
+        return []
+    day, flies = nk.datasets.blowflies(4).query("day <= 200")[["day", "count"]].to_numpy().T
+    t, power, kelvin = nk.datasets.heater().to_numpy().T
+    step_test = heater(gain=0.36, lag=138.0, dead=15.0, ambient=300.0)
+    heating = {"inputs": {"u": power}}
+    return [
+        RealFit("real, blowflies", systems.blowflies(), None, day, values=flies, least=1177.0),
+        RealFit("real, heater", step_test, None, t, heating, values=kelvin, least=0.3702),
+    ]
 
 
 def span(end: float, samples: int) -> np.ndarray:
@@ -171,6 +203,7 @@ def rows(cases: list[HardFit], searches: list[str], runs: int) -> Iterator[list[
 
 if __name__ == "__main__":
     runs, words = (int(sys.argv[1]), sys.argv[2:]) if len(sys.argv) > 1 else (10, [])
-    cases = [case for case in CORPUS if any(word in case.name for word in words)] or CORPUS
+    corpus = CORPUS + real_fits()
+    cases = [case for case in corpus if any(word in case.name for word in words)] or corpus
     searches = [name for name in SEARCHES if any(word in name for word in words)] or list(SEARCHES)
     table([f"successes in {runs}", *searches], rows(cases, searches, runs))

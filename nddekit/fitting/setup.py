@@ -1,7 +1,7 @@
 """What is to be fitted, apart from the noise: the equation, the experiments and the parameters."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from nddekit.models.equation import Equation
 from nddekit.models.pieces import Past
 
 from .box import Box
-from .data import Record, Scale
+from .data import LINEAR, Record, Scale
 from .formula import Formula
 from .observe import Observer
 from .pasts import History
@@ -25,15 +25,16 @@ NEGLIGIBLE_SHARE = 1e-3  # of the smallest state's size; the solver's rtol multi
 PROBED_TIMES = 33  # at which a delay that varies is measured
 
 
-@lru_cache(maxsize=64)
-def _linear(equation: Equation) -> bool:
-    """Whether the rates are linear in the states."""
-    calls = sympy.Tuple(*equation.rhs).atoms(AppliedUndef)
-    states = {call: sympy.Dummy() for call in calls if call.name in equation.states}
-    plain = set(states.values())
-    rates = [rate.xreplace(states) for rate in equation.rhs]
-    slopes = (rate.diff(x) for rate in rates for x in rate.free_symbols & plain)
-    return not any(slope.free_symbols & plain for slope in slopes)
+def _degree(e: sympy.Basic, states: tuple[str, ...]) -> int:
+    """0 if the expression is free of the states, 1 if it is linear in them, and else more."""
+    degrees = [_degree(part, states) for part in e.args]
+    if e.is_Add:
+        return max(degrees)
+    if e.is_Mul:
+        return sum(degrees)
+    if any(degrees):
+        return 2
+    return int(isinstance(e, AppliedUndef) and e.name in states)
 
 
 class Stretch(NamedTuple):
@@ -88,10 +89,10 @@ class Setup:
         A nonlinear equation can grow back from any depth, as the logistic does between its spikes.
         In a linear one, such as a drug's, what has decayed stays small.
         """
-        sizes = [self.sizes.get(state, 0.0) for state in self.equation.states]
-        if self.scale.name != "linear" or not min(sizes) or not _linear(self.equation):
-            return None
-        return NEGLIGIBLE_SHARE * min(sizes)
+        states = self.equation.states
+        smallest = min(self.sizes.get(state, 0.0) for state in states)
+        linear = all(_degree(rate, states) <= 1 for rate in self.equation.rhs)
+        return NEGLIGIBLE_SHARE * smallest if smallest and linear and self.scale == LINEAR else None
 
     @property
     def longest_lag(self) -> float:
