@@ -10,6 +10,7 @@ import types
 
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.special
 import sympy
 import torch
@@ -223,6 +224,34 @@ def test_vectorised_expressions_and_their_slopes():
         assert slopes[..., 0].tolist() == [[[0, 1, 0], [1, -3, 0]]]
 
 
+def random_expression(random, leaves, depth):
+    if depth == 0:
+        return leaves[random.integers(len(leaves))] * round(random.uniform(-2, 2), 2)
+    a, b, c = (random_expression(random, leaves, depth - 1) for _ in range(3))
+    makers = [
+        lambda: a + b - c / 3,
+        lambda: a * b * c,
+        lambda: a / (1 + b**2),
+        lambda: (2 + sympy.sin(a)) ** b,
+        lambda: sympy.tanh(a) ** 3 - sympy.sqrt(1 + b**2),
+        lambda: sympy.atan2(a, b),
+        lambda: sympy.Piecewise((a, b > c), (c, True)),
+    ]
+    return makers[random.integers(len(makers))]()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_expressions_agree_with_sympy(seed):
+    random = np.random.default_rng(seed)
+    variables = sympy.symbols("a b c", real=True)
+    e = random_expression(random, variables, 2)
+    point = random.normal(size=3)
+    values, slopes = Vectorised([e], variables).with_slopes(point)
+    at = dict(zip(variables, point, strict=True))
+    expected = [float(part.subs(at)) for part in (e, *(e.diff(v) for v in variables))]
+    assert [*values, *slopes[0]] == approx(expected, rel=1e-10)
+
+
 # What a body takes from outside its arguments. With the history 1, x' = -k x(t - 1) gives 1 - k.
 RATE = 1.0
 
@@ -268,6 +297,11 @@ def module_with_k():
         (dict, lambda held: held.get("k", 1.0), setting("k")),
         (lambda: [2.0, 1.0], lambda held: held[1], setting(1)),
         (lambda: np.ones((2, 2)), lambda held: held[1, 0], setting(1)),
+        (
+            lambda: scipy.sparse.csr_array([[1.0]]),
+            lambda held: held.toarray()[0, 0],
+            setting((0, 0)),
+        ),
         (lambda: torch.ones(2), lambda held: held[0].item(), setting(0)),
         (lambda: types.SimpleNamespace(k=1.0), lambda held: held.k, assigning("k")),
         (lambda: Slotted(1.0), lambda held: held.k, assigning("k")),
@@ -328,6 +362,13 @@ def test_equations_made_in_a_loop_keep_their_own_values():
     rates["scale"] = 2.0
     with pytest.raises(ValueError, match="k no longer has the value"):
         end(models[0])
+
+
+def test_a_change_inside_a_loop_variable_is_followed():
+    for rates in [{"k": 1.0}]:
+        model = nk.equation(lambda t, x: -rates["k"] * x(t - 1))()  # noqa: B023
+        rates["k"] = 0.25
+        assert end(model) == approx(0.75)
 
 
 def test_a_function_that_is_read_twice_gives_two_equations():

@@ -88,6 +88,11 @@ def _arithmetic(name: str, reflected: bool) -> Callable[..., Any]:
     return operate
 
 
+def _from_tensor(tensor: Tensor) -> sympy.Expr:
+    """Left to itself, SymPy would take a tensor's number and drop its gradient."""
+    return sympy.sympify(constant(tensor)[()], strict=True)
+
+
 class _Method:
     """NumPy applies exp, say, to np.array([x(t), y(t)]) by calling each element's method."""
 
@@ -128,20 +133,28 @@ def _loans() -> list[tuple[type, str, object]]:
     return loans
 
 
+@functools.cache
+def _originals() -> list[tuple[type, str, object]]:
+    """What the loans replace. It is noted once, so that an interrupt cannot make it wrong."""
+    return [(kind, name, vars(kind).get(name, _MISSING)) for kind, name, _ in _loans()]
+
+
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
     """Inside, expressions compare, branch and meet NumPy as numbers would, or else raise."""
     with _LOCK:
-        loans = _loans()
-        before = [vars(kind).get(name, _MISSING) for kind, name, _ in loans]
+        if converter.get(Tensor) is _from_tensor:  # one body is being read from inside another
+            yield
+            return
+        originals = _originals()
         try:
-            for kind, name, value in loans:
+            converter[Tensor] = _from_tensor
+            for kind, name, value in _loans():
                 setattr(kind, name, value)
-            converter[Tensor] = lambda tensor: sympy.sympify(constant(tensor)[()], strict=True)
             yield
         finally:
-            converter.pop(Tensor, None)
-            for (kind, name, _), original in zip(loans, before, strict=True):
+            del converter[Tensor]
+            for kind, name, original in originals:
                 if original is not _MISSING:
                     setattr(kind, name, original)
                 elif name in vars(kind):

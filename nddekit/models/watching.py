@@ -1,8 +1,8 @@
 """Noticing a change in what a function takes from outside its arguments.
 
 An equation is read once, so a global, a closure's variable or an entry of a dictionary goes into it
-as a plain number. A `Watch` lists all that the function can reach, as questions that take tens of
-nanoseconds each. It errs on the side of a false alarm, which only costs another reading.
+as a plain number. A `Watch` lists all that the function can reach, as questions that take a fraction
+of a microsecond each. It errs on the side of a false alarm, which only costs another reading.
 """
 
 import dis
@@ -10,10 +10,17 @@ import functools
 import inspect
 import operator
 import sys
-import types
 from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +28,7 @@ from torch import Tensor, nn
 
 # Their functions, classes and modules are taken not to change.
 _LIBRARIES = {"nddekit", "numpy", "pandas", "scipy", "sympy", "torch", *sys.stdlib_module_names}
-_CONTAINERS = (dict, list, tuple, set, deque, ChainMap, UserDict, types.MappingProxyType)
+_CONTAINERS = (dict, list, tuple, set, deque, ChainMap, UserDict, MappingProxyType)
 # Code reaches these attributes without naming them.
 _IMPLICIT = {"__call__", "__getitem__", "__getattr__", "__iter__", "__wrapped__"}
 # Code that holds one of these names may reach any attribute.
@@ -36,6 +43,7 @@ class Watch:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.unchanged: list[tuple[str, Callable[[], bool]]] = []
         self._attributes: set[str] = set()  # all names in the code that was reached
+        self._own_package = _package(getattr(function, "__module__", None))
         self._visited: dict[int, object] = {}
         self._pending: deque[tuple[str, object]] = deque()
         # A method can name attributes of an object that was visited before it.
@@ -81,7 +89,7 @@ class Watch:
 
     def _function(self, function: FunctionType) -> None:
         module = function.__globals__.get("__name__")
-        if _in_library(module) or _installed(module):
+        if _in_library(module) or self._installed(module):
             self._pending.append((function.__name__, getattr(function, "__wrapped__", None)))
             return
         names = _names_in(function.__code__)
@@ -91,9 +99,8 @@ class Watch:
         self._pending += [(name, sys.modules.get(name)) for name in names.modules]
         for key in filter(self._matters, vars(function)):
             self._binding(f"{function.__name__}.{key}", vars(function), key)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
             self._cell(name, cell)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if len(self._visited) > 1:  # the equation's own defaults are its parameters
@@ -126,18 +133,21 @@ class Watch:
         numeric = type(array) is np.ndarray and array.dtype != object
         read = array.tobytes if numeric else contents
         before = read()
-        self.unchanged.append((name, lambda: read() == before))
+        self.unchanged.append((f"{name}[...]", lambda: read() == before))
 
     def _container(self, name: str, container: Any) -> None:
-        items = container.values() if isinstance(container, Mapping) else container
-        before = list(items)
+        def members() -> list[object]:
+            return [*container, *container.values()] if keyed else [*container]
 
         def unchanged() -> bool:
-            return len(items) == len(before) and all(map(operator.is_, items, before))
+            now = members()
+            return len(now) == len(before) and all(map(operator.is_, now, before))
 
+        keyed = isinstance(container, Mapping)
+        before = members()
         if not isinstance(container, tuple):
-            self.unchanged.append((name, unchanged))
-        self._pending += [(name, item) for item in before]
+            self.unchanged.append((f"{name}[...]", unchanged))
+        self._pending += [(f"{name}[...]", member) for member in before]
 
     def _object(self, name: str, value: Any) -> None:
         """A module, a class or an instance, of which only the attributes in the code matter."""
@@ -151,7 +161,7 @@ class Watch:
         if isinstance(value, nn.Module):
             scopes += [value._parameters, value._buffers, value._modules]
         # An installed package's code is not read, so any attribute of its objects may matter.
-        opaque = _installed(type(value).__module__)
+        opaque = self._installed(type(value).__module__) or hasattr(type(value), "toarray")
         for scope in scopes:
             for key in list(scope) if opaque else filter(self._matters, list(scope)):
                 self._binding(f"{name}.{key}", scope, key)
@@ -168,20 +178,25 @@ class Watch:
         self.unchanged.append((name, lambda: getattr(instance, key, value) is value))
         self._pending.append((name, value))
 
+    def _installed(self, module: object) -> bool:
+        """Whether the module is part of some other installed package than the function's own."""
+        if _in_library(module) or _package(module) == self._own_package:
+            return False
+        file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+        return "site-packages" in file or "dist-packages" in file
+
     def _matters(self, key: object) -> bool:
         if key in self._attributes or key in _IMPLICIT:
             return True
         return not self._attributes.isdisjoint(_ANY_ATTRIBUTE) and not str(key).startswith("__")
 
 
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
 def _in_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
-
-
-def _installed(module: object) -> bool:
-    """Whether the module is part of some other package that is installed, and not the user's."""
-    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-    return not _in_library(module) and ("site-packages" in file or "dist-packages" in file)
+    return _package(module) in _LIBRARIES
 
 
 class _Names(NamedTuple):

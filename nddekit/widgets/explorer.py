@@ -84,7 +84,14 @@ def explore(
     if len(states) > 1:
         labels = [plots.text(state) for state in states[:CURVES]]
         ax.legend(
-            curves[: len(labels)], labels, ncols=CURVES, loc="lower right", bbox_to_anchor=(1, 0.97)
+            curves[: len(labels)],
+            labels,
+            ncols=CURVES,
+            handlelength=1,
+            handletextpad=0.4,
+            columnspacing=0.8,
+            loc="lower right",
+            bbox_to_anchor=(1, 0.97),
         )
     (orbit,) = plane.plot([], [], **plots.role("truth", lw=1))
 
