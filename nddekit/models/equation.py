@@ -47,7 +47,7 @@ class Equation:
         self.defaults = traced.defaults
         self.shapes = traced.shapes
         self.rhs = traced.rhs
-        taken = {"_definition", "_shapes", *vars(nn.Module())}
+        taken = {"_definition", "_shapes", "state_count", *vars(nn.Module())}
         for name in self.defaults:
             if hasattr(EquationModel, name) or name in taken:
                 raise ValueError(

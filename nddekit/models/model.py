@@ -22,6 +22,7 @@ class EquationModel(nn.Module):
     def __init__(self, equation: "Equation", values: dict[str, ArrayLike | Tensor]) -> None:
         super().__init__()
         self._definition = equation
+        self.state_count = len(equation.states)
         self._shapes = {name: equation.shapes[name] for name in values}
         for name, value in values.items():
             setattr(self, name, value)

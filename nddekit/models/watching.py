@@ -1,8 +1,8 @@
 """Noticing a change in what a function takes from outside its arguments.
 
 An equation is read once, so a global, a closure's variable or an entry of a dictionary goes into it
-as a plain number. A `Watch` lists all that the function can reach, as questions that take a fraction
-of a microsecond each. It errs on the side of a false alarm, which only costs another reading.
+as a plain number. A `Watch` lists all that the function can reach, as questions that take under a
+microsecond each. It errs on the side of a false alarm, which only costs another reading.
 """
 
 import dis

@@ -134,7 +134,7 @@ def solve(
 
     try:
         if isinstance(model, EquationModel):
-            chosen = choose(packing.EPS, packing.MAX_STEPS, (len(model.equation.states),))
+            chosen = choose(packing.EPS, packing.MAX_STEPS, (model.state_count,))
             past = History(history, span[0], history_rtol, dt is None)
             run = EquationRun(model, past, x0, inputs, span, chosen, stops, lenient)
             return Solution(backprop_equation(run, times) if backprop else run, times)
