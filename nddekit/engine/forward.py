@@ -44,17 +44,21 @@ def march(w: Work) -> None:
         next_breakpoint = cross_breakpoints(w, n)
         if must_stop(w):
             break
+        w.field.switch(n)
         end = plan_end(w, next_breakpoint)
         error = attempt(w, n, end)
 
-        if w.lookups.any_varying:  # such a lookup's next breakpoint shows only during the step
+        # A varying lookup's next breakpoint shows only during the step, and so does a switch.
+        if w.lookups.any_varying:
             crossing = first_crossing(w, n, end, error <= 1)
-            if crossing == mesh.time:
-                continue
-            if crossing < end:
-                end = crossing
-                w.control.cut_short = 1
-                error = attempt(w, n, end)
+        else:
+            crossing = w.field.first_switch(n, end, error <= 1)
+        if crossing == mesh.time:
+            continue
+        if crossing < end:
+            end = crossing
+            w.control.cut_short = 1
+            error = attempt(w, n, end)
 
         if error <= 1:
             accept(w, n, end)

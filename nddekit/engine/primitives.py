@@ -166,6 +166,20 @@ class Field:
         """
         raise NotImplementedError
 
+    def switch(self, n: int) -> None:
+        """Throw the switches that fall on the start of step n.
+
+        This and the next two serve a field that follows its own switches, as one written in
+        PyTorch must. An equation's switches are lookups.
+        """
+
+    def unswitch(self, n: int) -> None:
+        """Transpose `switch`."""
+
+    def first_switch(self, n: int, end: float, accurate: bool) -> float:
+        """When a switch is first due in the trial step n; `end` if none is."""
+        return end
+
     def read_gauges(self, t: float, z: Bank, values: Floats) -> None:
         """Write each gauge's value."""
         raise NotImplementedError

@@ -60,6 +60,7 @@ def sweep(w: Work, times: Floats, pushes: Bank) -> bool:
             fail(w, INTERRUPTED, NO_LOOKUP)
             break
         converged = untake_step(w, n) and converged
+        w.field.unswitch(n)
         unkick(w, n)
         if w.sweep.tracing:
             w.rows.put(w.sweep.trace, n, 1.0, w.sweep.lam, 0)

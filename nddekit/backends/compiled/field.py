@@ -92,6 +92,18 @@ def undrift(
             _pull(field, slot, entry, lane, product, lam_z)
 
 
+def switch(field: ModelField, n: int) -> None:
+    """An equation's switches are lookups, so this and the next two have nothing to do."""
+
+
+def unswitch(field: ModelField, n: int) -> None:
+    pass
+
+
+def first_switch(field: ModelField, n: int, end: float, accurate: bool) -> float:
+    return end
+
+
 def read_gauges(field: ModelField, t: float, z: Bank, values: Floats) -> None:
     _run(field, field.gauge_job, SCRATCH_SLOT, t, z, values)
 
