@@ -9,6 +9,7 @@ import pytest
 import sympy
 from scipy import stats
 from scipy.signal import lfilter
+from scipy.special import lambertw
 
 import nddekit as nk
 from benchmarks.noise_cases import OTHERS, TARGETS, T, linear, log_logistic, rate_b
@@ -229,6 +230,15 @@ def test_a_term_that_the_filter_cannot_take_is_named():
 def test_bad_options_get_a_clear_error(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         CYCLE.fit(np.sin(T), **options)
+
+
+@pytest.mark.parametrize("bounds", [(0.5, 12), (3, 24)])
+def test_el_nino_is_a_damped_oscillator(bounds):
+    sea = nk.datasets.el_nino()
+    found = nk.fit(systems.decay(), sea["month"], sea["anomaly"], bounds={"tau": bounds})
+    a, b, tau = (found.params[name] for name in ("a", "b", "tau"))
+    root = a + lambertw(b * tau * np.exp(-a * tau)) / tau  # the rightmost
+    assert -0.2 < root.real < -0.05 and abs(root.imag) > 0.1
 
 
 def test_chaos_with_measurement_noise_alone_is_followed():

@@ -13,7 +13,7 @@ from . import telling
 from .filtered import FilteredNoise
 from .posing import MOST_CUTS, MOST_PAST, measured_columns
 from .recursion import SPARE_NODES
-from .sources import BASELINE, MEMORY, OPENING, PROCESS, PUSH
+from .sources import BASELINE, MEASUREMENT, MEMORY, OPENING, PROCESS, PUSH
 
 EFFORTS = (1, 1, 2, 4)
 FINALISTS = 5  # rough minima that are tried on the exact loss
@@ -158,11 +158,37 @@ def _drifting(found: Fitted, baselines: bool) -> Fitted:
     evident = lasting.gain(found) > EVIDENCE
     # A drift can pass for the slow answer to an input, so there it is never ruled out.
     best = lasting if evident or (setup.equation.inputs and len(lasting.pool.z)) else found
-    if evident or telling.whiteness(best.likelihood.shocks(best.best)) < 0.1:
-        forgetting = adding_drifts(0.3).adding(MEMORY, 0, samples_per_pace / 5)
-        fading = settle(forgetting, found.pool.z[:1])
-        best = fading if fading.gain(best) > MEMORY_EVIDENCE else best
+    smooth = _is_smooth(found)
+    if evident or smooth or telling.whiteness(best.likelihood.shocks(best.best)) < 0.1:
+        forgetting = adding_drifts(1.0).adding(MEMORY, 0, samples_per_pace / 2)
+        starts = found.pool.z[:1]
+        if smooth:  # a short delay may be standing in for that smoothness, so try longer ones too
+            starts = np.vstack([starts, _with_longer_delays(found)])
+        fading = settle(forgetting, starts)
+        needed = EVIDENCE if best is found else MEMORY_EVIDENCE
+        best = fading if fading.gain(best) > needed else best
     return best
+
+
+def _is_smooth(found: Fitted) -> bool:
+    """Whether white process noise is too rough for the record, as it is for monthly means.
+
+    The fit then finds no measurement noise, which could only make it rougher, or else a delay
+    that is far shorter than the record's swings, whose only effect is to smooth it.
+    """
+    symbols = {made.symbol for made in found.likelihood.sources if made.kind == MEASUREMENT}
+    setup = found.likelihood.setup
+    own = [p.symbol in symbols for p in setup.parameters.free]
+    share = found.pool.loss[0] / found.likelihood.exact.count
+    short = bool(setup.equation.lowered.lags) and setup.farthest(found.pool.z[:1]) < setup.pace / 3
+    return short or bool(np.any(found.best[own] < 0.01 * share))
+
+
+def _with_longer_delays(found: Fitted) -> np.ndarray:
+    """The rivals, and the best fit with its delays a pace longer."""
+    setup = found.likelihood.setup
+    longer = found.best + setup.pace * np.array([p.lag for p in setup.parameters.free])
+    return np.vstack([found.pool.z[1:3], longer])
 
 
 def _baselines_are_modest(found: Fitted) -> bool:
