@@ -76,6 +76,40 @@ def paper():
     save(ax, "figure3_fits")
 
 
+def method():
+    """The picture of docs/method.md: one step, the piece that it reads, and the way back."""
+    tau = 1.4
+    solution = nk.solve(logistic(tau=tau), 2.0, [0, 8], rtol=1e-4)
+    mesh = plots.array(solution.mesh)
+    step = np.searchsorted(mesh, 5.6)
+    now = (mesh[step - 1] + mesh[step]) / 2
+    piece = np.searchsorted(mesh, now - tau)
+    _, ax = plots.subplots(figsize=(8, 3.4))
+
+    def x(t):
+        return plots.array(solution(t))[..., 0]
+
+    fine = np.linspace(0, 8, 400)
+    ax.plot([-tau, 0], [2, 2], color="0.6")
+    ax.plot(fine, x(fine), color="0.6")
+    ax.plot(mesh, x(mesh), "|", color="0.3", markersize=9, label="ends of steps")
+    corners = plots.array(solution.breakpoints)
+    ax.plot(corners, x(corners), "o", color="0.2", fillstyle="none", label="breakpoints")
+    for n, colour, label in [(step, "C0", "the step at t"), (piece, "C1", "the piece at t − τ")]:
+        own = np.linspace(mesh[n - 1], mesh[n], 20)
+        ax.plot(own, x(own), color=colour, linewidth=4, label=label)
+    here, back = (now, x(now)), (now - tau, x(now - tau))
+    arrow = {"arrowstyle": "->", "connectionstyle": "arc3,rad=-0.45", "shrinkA": 6, "shrinkB": 6}
+    ax.annotate("", here, back, arrowprops=arrow | {"color": "C1"})
+    ax.annotate("", back, here, arrowprops=arrow | {"color": "C0"})
+    ax.text(now - tau, x(now), "forwards:\n$y = x(t - τ)$", color="C1", ha="right", va="center")
+    ax.text(now, x(now - tau), r"backwards: $f_y^\top λ(t)$", color="C0", va="center")
+    ax.text(-tau, 2.05, "history", color="0.4")
+    ax.set(xlabel="t", ylabel="x", ylim=(0, 2.5))
+    ax.legend(ncols=4, loc="upper right")
+    save(ax, "method")
+
+
 def animation():
     """The dashboard's own frames: one in three epochs of the logistic experiment."""
     lab = nk.dashboard()
@@ -93,4 +127,5 @@ if __name__ == "__main__":
     plots.use()
     overview()
     paper()
+    method()
     animation()

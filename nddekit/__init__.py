@@ -6,6 +6,7 @@ from typing import Any
 from .errors import SolveError
 from .models.dde import DDE
 from .models.definition import equation
+from .models.impulses import Impulses, crossing
 from .models.series import Series
 from .solver import solve
 from .solver.solution import Solution
@@ -29,7 +30,7 @@ _LAZY = {
     "textbook": "textbook",
     "train": "training.descent",
 }
-__all__ = ["DDE", "Series", "Solution", "SolveError", "equation", "solve"]
+__all__ = ["DDE", "Impulses", "Series", "Solution", "SolveError", "crossing", "equation", "solve"]
 __all__ += _LAZY
 
 

@@ -41,6 +41,10 @@ _CAUSES = {
         "{name} goes back and forth across a jump without end, so there is no ordinary solution. "
         "Smooth the jump, as with tanh."
     ),
+    outcome.CHATTER: (
+        "{name} happens again and again in no time, as a bouncing ball does when it comes to "
+        "rest. End the solve before then, or let the jump take the state clear of the threshold."
+    ),
     outcome.FUTURE: "{name} looks into the future. A delayed time must not be later than t.",
 }
 

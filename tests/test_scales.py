@@ -97,6 +97,15 @@ def test_a_tiny_state_that_is_suddenly_driven():
     assert end(model, 1e-200, 2).item() == approx(2 / 3, rel=1e-6)
 
 
+@pytest.mark.parametrize("eps", [1e-4, 1e-5, 1e-6])
+def test_an_onset_that_is_almost_singular(eps):
+    def body(t, x, a):
+        return 1, np.where(t < 35, 0, (x(t) + eps) / (x(a(t)) + eps))
+
+    exact = math.sqrt(eps**2 + 25 * (95 + 2 * eps)) - eps
+    assert end(nk.equation(body)(), 0.0, 60)[1].item() == approx(exact, rel=1e-5)
+
+
 def test_a_pole_is_not_stepped_across():
     with pytest.raises(nk.SolveError, match="near t = 1:"):
         end(nk.equation(lambda t, x: 1 / (1 - t))(), 1.0, 2)

@@ -9,13 +9,14 @@ Start with these four:
 
 The rest can be read in any order, or skipped:
 
-    methods     the tableaus
+    methods     the tableaus, and in `conditions` the order conditions that they must meet
     mesh        the past, stored as polynomials
     control     how long the next step is
     tolerance   how large an error each state may have
     resolution  what keeps a pulse from hiding between two stages
     breakpoints where the solution is not smooth, so that steps stop there
-    jumps       what a jump in f adds to the gradient
+    kicks       what a jump in f adds to the gradient
+    jumps       doses and events, which make x itself jump
     accuracy    the gradient's own error, and the finer mesh that mends it
     outcome     why a solve stopped
     problem, settings, work, primitives     what goes in, and what the code is written in

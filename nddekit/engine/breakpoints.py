@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .jumps import kick_across
+from .jumps import any_fired, jump_across
+from .kicks import kick_across
 from .lookups import edges, hold, level_ahead, move, probe, settle
-from .mesh import append_break
+from .mesh import NO_JUMP, SMOOTH, append_break
 from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, SLIDING, fail
 from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, sized
 from .resolution import stage_range
@@ -160,7 +161,8 @@ def cross_breakpoints(w: Work, n: int) -> float:
                 if due < soonest:
                     soonest = due
                     which = j
-        if soonest > w.mesh.time + w.mesh.resolution or w.kicks.count >= w.mesh.room:
+        full = max(w.kicks.count, w.jumps.count) >= w.mesh.room
+        if soonest > w.mesh.time + w.mesh.resolution or full:
             break
         cross(w, n, which, 1, 1.0)
     if lookups.any_varying:
@@ -170,18 +172,31 @@ def cross_breakpoints(w: Work, n: int) -> float:
 
 def cross(w: Work, n: int, j: int, direction: int, speed: float) -> None:
     """Move lookup j to its next segment at the start of step n, where dα_j/dt = speed."""
-    breaks = w.breaks
     level = level_ahead(w, j, direction)
-    if level == 0 and speed != 0:
+    w.mesh.rough[n] = 1
+    jump = NO_JUMP
+    if level <= 0 and w.jumps.wanted:
+        jump = w.jumps.count
+        jump_across(w, n, j, direction, speed)
+        level = -1 if any_fired(w, jump) else 0
+    elif level == 0 and speed != 0:
         kick_across(w, n, j, direction, speed)
     else:
         move(w, j, direction)
-    w.mesh.rough[n] = 1
-    # A jump in one derivative of f is a jump in the next derivative of x.
-    if breaks.piece[breaks.count - 1] == n:
-        breaks.level[breaks.count - 1] = min(breaks.level[breaks.count - 1], level + 1)
-    elif level + 1 < w.crossing.depth:
-        append_break(w, w.mesh.left[n], n, level + 1)
+    record_break(w, n, level + 1, jump)  # a jump in one derivative of f is one in the next of x
+
+
+def record_break(w: Work, n: int, level: int, jump: int) -> None:
+    """Note that the solution has a breakpoint at the start of step n, which moves with a jump."""
+    breaks = w.breaks
+    if breaks.piece[breaks.count - 1] != n:
+        if level >= w.crossing.depth:
+            return
+        append_break(w, w.mesh.left[n], n, SMOOTH)
+    last = breaks.count - 1
+    if level < breaks.level[last]:
+        breaks.level[last] = level
+        breaks.jump[last] = jump
 
 
 def fence(w: Work, n: int) -> None:

@@ -16,7 +16,7 @@ from .outcome import (
     break_down,
     fail,
 )
-from .primitives import Bank, Floats, Ints, sized
+from .primitives import Bank, Floats, Ints, inline, sized
 from .tolerance import (
     FIRST_MOVE,
     allow_for_rounding,
@@ -39,6 +39,9 @@ LEAST_ERROR = 1e-30  # stands in for an error of 0
 ADAPTIVE_STRETCH = 0.02
 FIXED_STRETCH = 1e-6
 OVERLAP_COST = 3  # a step that looks into itself costs about this many plain ones
+SHORTEST_STEP = 1e-15  # of the time itself, which is a few units of its rounding
+SHORTEST_SHARE = 1e-3  # of the resolution, near the time zero
+MOST_TRUSTED = 200
 FRESH_START = 1e3  # times the resolution: the step after a breakdown has been mended
 
 PACE_WINDOW = 1000  # steps from which the length of the whole solve is forecast
@@ -51,6 +54,7 @@ class Control:
     h: float
     cut_short: int  # whether the step ends early, on a breakpoint or a stop
     trusting: int  # whether the step is to be accepted whatever its error
+    trusted: int  # how many have been
 
     # Fixed steps are counted from the last step that was cut short, so rounding does not add up.
     anchor_time: float
@@ -81,12 +85,14 @@ def begin_control(w: Work) -> None:
     else:
         control.h = w.options.dt
     control.trusting = 0
+    control.trusted = 0
     control.anchor_time = w.mesh.start
     control.anchor_piece = w.mesh.first
     w.stops.next = 0
     begin_window(w)
 
 
+@inline
 def plan_end(w: Work, next_breakpoint: float) -> float:
     """Where the next step ends: after h, or on the next breakpoint, stop or the end."""
     control = w.control
@@ -103,18 +109,22 @@ def plan_end(w: Work, next_breakpoint: float) -> float:
     return limit if control.cut_short else planned
 
 
+@inline
 def next_limit(w: Work, next_breakpoint: float) -> float:
     """The next time that no step may pass."""
     mesh = w.mesh
     stops = w.stops
-    while stops.next < stops.count and stops.time[stops.next] <= mesh.time + mesh.resolution:
+    # A refined mesh may be finer than the resolution, where the first one was.
+    passed = mesh.time + (shortest_step(w) if w.accuracy.rounds else mesh.resolution)
+    while stops.next < stops.count and stops.time[stops.next] <= passed:
         stops.next += 1
     limit = next_breakpoint
     if stops.next < stops.count and stops.time[stops.next] < limit - mesh.resolution:
         limit = stops.time[stops.next]
-    return mesh.end if limit > mesh.end - mesh.resolution else limit
+    return mesh.last if limit > mesh.last - mesh.resolution else limit
 
 
+@inline
 def state_after_stop(w: Work, end: float) -> None:
     """If a refined solve has reached a node of the first one, go on from the state it had there."""
     stops = w.stops
@@ -123,11 +133,13 @@ def state_after_stop(w: Work, end: float) -> None:
         w.rows.put(w.step.k, 0, 1.0, stops.pin, stops.next)
 
 
+@inline
 def ideal_factor(w: Work, error: float) -> float:
     """The change of length that would bring a step with this error just under the tolerance."""
     return SAFETY * max(error, LEAST_ERROR) ** (-1 / (w.method.error_order + 1))
 
 
+@inline
 def lengthen(w: Work, n: int, error: float) -> None:
     """Choose the length of the next step, after step n was accepted with this error."""
     control = w.control
@@ -143,7 +155,7 @@ def lengthen(w: Work, n: int, error: float) -> None:
     if control.cut_short and h > taken:  # the step says little, since it could have been longer
         h = max(h, control.h)
     w.mesh.detail[n] = max(ideal, h)
-    control.h = min(h, w.options.max_step)
+    control.h = min(max(h, shortest_step(w)), w.options.max_step)
     if not control.cut_short:
         check_pace(w)
 
@@ -162,13 +174,31 @@ def shorten(w: Work, n: int, error: float) -> None:
     note_rejection(w, tried)
     factor = ideal_factor(w, error) if math.isfinite(error) else 0.0
     control.h = tried * max(factor, MOST_SHRINKAGE)
-    if control.h < w.mesh.resolution:
+    if control.h >= shortest_step(w):
+        return
+    if cross_blindly(w) or allow_for_rounding(w):
         control.h = FRESH_START * w.mesh.resolution
-        if cross_blindly(w) or allow_for_rounding(w):
-            return
-        control.trusting = not blowing_up(w) and take_on_trust(w)
-        if not control.trusting:
-            break_down(w, NOT_FINITE if math.isnan(error) else STALLED)
+    elif may_trust(w):
+        control.h = shortest_step(w)
+        control.trusting = 1
+        control.trusted += 1
+    else:
+        break_down(w, NOT_FINITE if math.isnan(error) else STALLED)
+
+
+@inline
+def shortest_step(w: Work) -> float:
+    """The shortest step that can be taken from the present time."""
+    return max(SHORTEST_STEP * abs(w.mesh.time), SHORTEST_SHARE * w.mesh.resolution)
+
+
+def may_trust(w: Work) -> bool:
+    """Whether to take the shortest step whatever its error, and to check that after the march.
+
+    A sudden onset needs a few such steps. They soon look like a blow-up, but the first does not.
+    """
+    trusted = w.control.trusted
+    return trusted < MOST_TRUSTED and (trusted > 0 or not blowing_up(w)) and take_on_trust(w)
 
 
 def begin_window(w: Work) -> None:

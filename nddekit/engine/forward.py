@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from .breakpoints import begin_lookups, check_lookups, cross_breakpoints, first_crossing
 from .control import begin_control, lengthen, plan_end, shorten, state_after_stop
+from .jumps import begin_jumps
 from .mesh import keep_breaks
 from .outcome import FULL, INTERRUPTED, NO_LOOKUP, OK, STEP_LIMIT, fail
+from .primitives import inline
 from .resolution import crowding
 from .step import first_slot, take_step
 from .tolerance import begin_tolerance, forget_scales, learn_scales, note_sizes, scaled_size
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 # Times are the same if they differ by less than these fractions of the span, or of their own size.
 SPAN_RESOLUTION = 1e-13
 TIME_RESOLUTION = 2e-15
+OVERSHOOT = 4  # times the resolution; see `Mesh.last`
 MOST_MARCHES = 8
 
 
@@ -39,7 +42,7 @@ def march(w: Work) -> None:
     """Take the steps."""
     mesh = w.mesh
     begin(w)
-    while w.outcome.status == OK and mesh.time < mesh.end:
+    while w.outcome.status == OK and mesh.time < mesh.last:
         n = mesh.count
         next_breakpoint = cross_breakpoints(w, n)
         if must_stop(w):
@@ -72,9 +75,11 @@ def begin(w: Work) -> None:
     mesh = w.mesh
     w.outcome.status = OK
     w.kicks.count = 0
+    begin_jumps(w)
     keep_breaks(w, w.breaks.given)
     latest = max(abs(mesh.start), abs(mesh.end))
     mesh.resolution = max(SPAN_RESOLUTION * (mesh.end - mesh.start), TIME_RESOLUTION * latest)
+    mesh.last = mesh.end + (OVERSHOOT * mesh.resolution if w.jumps.wanted else 0.0)
     mesh.count = mesh.first
     mesh.time = mesh.start
     mesh.left[mesh.first] = mesh.start
@@ -85,9 +90,10 @@ def begin(w: Work) -> None:
     begin_lookups(w)
 
 
+@inline
 def must_stop(w: Work) -> bool:
     """Fail if the user has interrupted, or if there may be no further step."""
-    steps = max(w.mesh.count - w.mesh.first, w.kicks.count)
+    steps = max(w.mesh.count - w.mesh.first, w.kicks.count, w.jumps.count)
     if w.outcome.halt:
         fail(w, INTERRUPTED, NO_LOOKUP)
     elif steps >= w.options.max_steps:
@@ -113,6 +119,7 @@ def attempt(w: Work, n: int, end: float) -> float:
     return max(step.misfit, crowding(w, n, first_slot(w, n)) ** (method.error_order + 1))
 
 
+@inline
 def accept(w: Work, n: int, end: float) -> None:
     """Keep step n, and stand at its end."""
     mesh = w.mesh

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .mesh import TERMS, locate, position, powers, rates
+from .mesh import IMPULSE, TERMS, bends, locate, position, powers, rates
 from .outcome import NO_LOOKUP
-from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, Ints, inline, sized
+from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, Ints, Weights, inline, sized
 
 if TYPE_CHECKING:
     from .work import Work
@@ -23,8 +23,11 @@ class Lookups:
     varying: Ints = sized("lookups")  # whether α_j is anything but t less a constant
     causal: Ints = sized("lookups")  # whether it is an error for α_j to be later than t
     staircase: Ints = sized("lookups")  # whether it reads floor(α_j), from a source that is 1
+    neutral: Ints = sized("lookups")  # whether it reads the slope of its source
+    event: Ints = sized("lookups")  # whether it is an `nk.crossing`
     lag: Floats = sized("lookups")  # t - α_j, where that is constant
     any_varying: int
+    any_neutral: int
     shortest: float  # of the state's constant lags
 
     segment: Ints = sized("lookups")
@@ -60,12 +63,12 @@ def look_up(w: Work, n: int, newest: int, slot: int, t: float, side: float) -> N
             lookups.read[slot, j] = piece
         piece = lookups.read[slot, j]
         theta = position(mesh, piece, s)
-        w.rows.mix(z, 1 + j, powers(theta), mesh.coef[piece], TERMS)
+        w.rows.mix(z, 1 + j, reading(w, j, piece, theta), mesh.coef[piece], TERMS)
         if lookups.staircase[j]:
             w.rows.put(z, 1 + j, lookups.stair[j], z, 1 + j)
         elif w.field.carrying:
             slope = w.step.spare
-            w.rows.mix(slope, 0, rates(mesh, piece, theta), mesh.coef[piece], TERMS)
+            w.rows.mix(slope, 0, reading_rate(w, j, piece, theta), mesh.coef[piece], TERMS)
             w.field.drift(time_slot(w, slot, j), j, z, z, 1 + j, slope, 0)
 
 
@@ -79,13 +82,25 @@ def unlook(w: Work, slot: int) -> None:
         theta = position(mesh, piece, lookups.at[slot, j])
 
         # The advanced term: f_yᵀ λ is left with the piece at t - τ, until the sweep gets there.
-        w.rows.unmix(w.sweep.advanced[piece], TERMS, powers(theta), lam_z, 1 + j)
+        w.rows.unmix(w.sweep.advanced[piece], TERMS, reading(w, j, piece, theta), lam_z, 1 + j)
 
         if w.field.learning:
             # ∂J/∂τ += <f_yᵀ λ, x'(t - τ)>
             slope = w.step.spare
-            w.rows.mix(slope, 0, rates(mesh, piece, theta), mesh.coef[piece], TERMS)
+            w.rows.mix(slope, 0, reading_rate(w, j, piece, theta), mesh.coef[piece], TERMS)
             w.field.undrift(time_slot(w, slot, j), j, lam_z, 1 + j, slope, 0, lam_z)
+
+
+@inline
+def reading(w: Work, j: int, piece: int, theta: float) -> Weights:
+    """The weights that turn a piece's coefficients into the value of lookup j."""
+    return rates(w.mesh, piece, theta) if w.lookups.neutral[j] else powers(theta)
+
+
+@inline
+def reading_rate(w: Work, j: int, piece: int, theta: float) -> Weights:
+    """The same for that value's derivative in α_j."""
+    return bends(w.mesh, piece, theta) if w.lookups.neutral[j] else rates(w.mesh, piece, theta)
 
 
 @inline
@@ -109,7 +124,8 @@ def varying_time(w: Work, slot: int, j: int, t: float) -> float:
     if lookups.settling and s != lookups.at[slot, j]:
         settle(w, j, s)
     source = lookups.source[j]
-    inside = w.breaks.earliest[source] <= s <= w.breaks.latest[source] + w.mesh.resolution
+    overshoot = w.mesh.last - w.mesh.end + w.mesh.resolution
+    inside = w.breaks.earliest[source] <= s <= w.breaks.latest[source] + overshoot
     if not inside and lookups.outside == NO_LOOKUP:
         lookups.outside = j
     return s
@@ -137,7 +153,8 @@ def level_ahead(w: Work, j: int, direction: int) -> int:
     """The level of the breakpoint that lookup j meets next, if it moves up (1) or down (-1)."""
     if w.lookups.staircase[j]:
         return 0
-    return w.breaks.level[w.lookups.segment[j] + (direction > 0)]
+    level = w.breaks.level[w.lookups.segment[j] + (direction > 0)]
+    return level if level == IMPULSE else max(level - w.lookups.neutral[j], 0)
 
 
 def move(w: Work, j: int, direction: int) -> None:
@@ -150,11 +167,25 @@ def move(w: Work, j: int, direction: int) -> None:
 
 def probe(w: Work, n: int, theta: float) -> None:
     """Fill z at a fraction θ of piece n, outside of any stage."""
+    probe_into(w, SCRATCH_SLOT, n, theta)
+
+
+def probe_into(w: Work, slot: int, n: int, theta: float) -> None:
+    """The same, recorded in a slot."""
     mesh = w.mesh
     outside = w.lookups.outside  # only the stages count as reading beyond a source
     w.rows.mix(w.step.z, 0, powers(theta), mesh.coef[n], TERMS)
-    look_up(w, n, n, SCRATCH_SLOT, mesh.left[n] + theta * mesh.width[n], 0.5 - theta)
+    look_up(w, n, n, slot, mesh.left[n] + theta * mesh.width[n], 0.5 - theta)
     w.lookups.outside = outside
+
+
+def unprobe(w: Work, slot: int, n: int) -> None:
+    """Pass lam_z, for a probe of the held piece n, to the state and the past."""
+    sweep = w.sweep
+    unlook(w, slot)
+    w.rows.add(sweep.lam, 0, 1.0, sweep.lam_z, 0)
+    w.rows.add(sweep.lam, 0, 1.0, sweep.advanced[n], 0)
+    w.rows.discard(sweep.advanced, n)
 
 
 def hold(w: Work, n: int) -> None:

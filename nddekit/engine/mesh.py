@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 
 TERMS = 5  # of a piece, so its degree is four at most
 OPENING = -1  # the level given to a source's first piece
+IMPULSE = -2  # the level of a dose or an event; see `jumps`
 SMOOTH = 99  # the level of a piece that does not start on a breakpoint
 NO_PIECE = 2**62
+NO_JUMP = -1
 EXTRAPOLATION = 10.0  # how many of its own widths a piece may be continued
 
 # The columns of a table of given pieces; see `nddekit.models.pieces.tabulate`.
@@ -33,6 +35,7 @@ class Mesh:
 
     start: float
     end: float
+    last: float  # where the steps stop: the end, or just after it to take in an impulse there
     time: float  # how far the steps have come
     resolution: float  # times closer than this are the same time
 
@@ -62,6 +65,7 @@ class Breaks:
     time: Floats = sized("pieces")
     piece: Ints = sized("pieces")  # the segment's first piece
     level: Ints = sized("pieces")
+    jump: Ints = sized("pieces")  # the one of `jumps` that it moves with, or NO_JUMP
 
 
 def lay_out(w: Work, table: Floats) -> None:
@@ -76,6 +80,9 @@ def lay_out(w: Work, table: Floats) -> None:
         level = int(row[LEVEL])
         if level == OPENING:
             open_source(w, n, row[EARLIEST], row[LATEST])
+        elif level == IMPULSE:
+            w.jumps.wanted = 1
+            append_break(w, row[LEFT], n, level)
         elif w.options.tracking and level < max(w.method.order, 2):
             append_break(w, row[LEFT], n, level)
     mesh.first = mesh.count - 1
@@ -101,6 +108,7 @@ def append_break(w: Work, t: float, piece: int, level: int) -> None:
     breaks.time[breaks.count] = t
     breaks.piece[breaks.count] = piece
     breaks.level[breaks.count] = level
+    breaks.jump[breaks.count] = NO_JUMP
     keep_breaks(w, breaks.count + 1)
 
 
@@ -132,6 +140,13 @@ def rates(mesh: Mesh, piece: int, theta: float) -> Weights:
 
 
 @inline
+def bends(mesh: Mesh, piece: int, theta: float) -> Weights:
+    """The same for its second derivative, which only a neutral term needs."""
+    square = 1.0 / (mesh.width[piece] * mesh.width[piece])
+    return (0.0, 0.0, 2 * square, 6 * square * theta, 12 * square * theta * theta)
+
+
+@inline
 def locate(mesh: Mesh, s: float, low: int, high: int, hint: int) -> int:
     """The piece from low to high that holds s, or the nearest. It is often the hint or its next."""
     guess = min(max(hint, low), high)
@@ -153,11 +168,11 @@ def locate(mesh: Mesh, s: float, low: int, high: int, hint: int) -> int:
 
 
 def sample(w: Work, times: Floats, out: Bank, sloping: bool) -> None:
-    """out[i] = x(times[i]), or if `sloping` x'(times[i])."""
+    """out[i] = x(times[i]), or if `sloping` x'(times[i]). At a jump, it is the value after."""
     mesh = w.mesh
     piece = mesh.first
     for i in range(len(times)):
-        piece = locate(mesh, times[i], mesh.first, mesh.count - 1, piece)
+        piece = locate(mesh, times[i] + mesh.resolution, mesh.first, mesh.count - 1, piece)
         theta = position(mesh, piece, times[i])
         weights = rates(mesh, piece, theta) if sloping else powers(theta)
         w.rows.mix(out, i, weights, mesh.coef[piece], TERMS)
@@ -168,6 +183,6 @@ def unsample(w: Work, times: Floats, lam: Bank) -> None:
     mesh = w.mesh
     piece = mesh.first
     for i in range(len(times)):
-        piece = locate(mesh, times[i], mesh.first, mesh.count - 1, piece)
+        piece = locate(mesh, times[i] + mesh.resolution, mesh.first, mesh.count - 1, piece)
         theta = position(mesh, piece, times[i])
         w.rows.unmix(w.sweep.advanced[piece], TERMS, powers(theta), lam, i)

@@ -21,6 +21,7 @@ BAD_DELAY = 10
 FUTURE = 11  # a lookup reads a later time than t
 OUTSIDE = 12  # a lookup reads beyond its source
 UNRESOLVED = 13  # the gradient could not be confirmed to its tolerance
+CHATTER = 14  # an event happens again and again in no time
 
 NO_LOOKUP = -1
 # A solve that breaks down is said to blow up if x is near overflow, or if it has grown by GROWN

@@ -180,6 +180,33 @@ class Field:
         """When a switch is first due in the trial step n; `end` if none is."""
         return end
 
+    def mark(
+        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, z: Bank
+    ) -> None:
+        """Set the shift of jump k to by_parent times its parent's, plus by_time δα_j.
+
+        Only `jumps` calls this and the next four.
+        """
+        raise NotImplementedError
+
+    def unmark(
+        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, lam_z: Bank
+    ) -> None:
+        """Transpose `mark`."""
+        raise NotImplementedError
+
+    def displace(self, k: int, out: Bank, i: int, slope: Bank, r: int) -> None:
+        """Give out[i] the derivative slope[r] times the shift of jump k, and leave its value."""
+        raise NotImplementedError
+
+    def undisplace(self, k: int, lam: Bank, i: int, slope: Bank, r: int) -> None:
+        """Transpose `displace`."""
+        raise NotImplementedError
+
+    def seed_shift(self, k: int, lam: float) -> None:
+        """Before a sweep, set the λ of jump k's shift."""
+        raise NotImplementedError
+
     def read_gauges(self, t: float, z: Bank, values: Floats) -> None:
         """Write each gauge's value."""
         raise NotImplementedError

@@ -17,11 +17,14 @@ class Wiring(NamedTuple):
     varying: Sequence[bool]
     causal: Sequence[bool]
     staircase: Sequence[bool]
+    neutral: Sequence[bool]
+    event: Sequence[bool]
 
     @classmethod
     def of_delays(cls, count: int) -> "Wiring":
         """Constant delays of the state, and nothing else."""
-        return cls([0] * count, [False] * count, [True] * count, [False] * count)
+        no = [False] * count
+        return cls([0] * count, no, [True] * count, no, no, no)
 
 
 class Problem(NamedTuple):

@@ -68,6 +68,7 @@ def watch_gauges(w: Work, t: float) -> None:
             gauges.high[g] = gauges.value[g]
 
 
+@inline
 def crowding(w: Work, n: int, slot: int) -> float:
     """The crowding of the try at step n, whose stages begin at this slot."""
     worst = 0.0
@@ -76,11 +77,13 @@ def crowding(w: Work, n: int, slot: int) -> float:
     for j in range(w.lookups.count):
         if w.lookups.varying[j]:
             first, last = stage_range(w, slot, j)
+            newest = piece_at(w, j, last - w.mesh.resolution, n)
             worst = max(worst, time_crowding(w, n, slot, j))
         else:
             first = w.mesh.left[n] - w.lookups.lag[j]
             last = first + w.mesh.width[n]
-        worst = max(worst, past_crowding(w, n, j, first, last))
+            newest = w.lookups.cursor[j]
+        worst = max(worst, past_crowding(w, j, min(newest, n - 1), first, last))
     return min(worst, w.mesh.width[n] / (SHORTEST * w.mesh.resolution))
 
 
@@ -96,13 +99,16 @@ def gauge_crowding(kind: int, low: float, high: float) -> float:
 
 
 @inline
-def past_crowding(w: Work, n: int, j: int, first: float, last: float) -> float:
-    """The same for lookup j, which passes over the past from first to last."""
+def past_crowding(w: Work, j: int, piece: int, first: float, last: float) -> float:
+    """The same for lookup j, which passes over the past from first to last, as far as the piece."""
     mesh = w.mesh
+    oldest = w.breaks.piece[w.lookups.segment[j]]
     finest = math.inf
-    last_piece = min(piece_at(w, j, last - mesh.resolution, n), n - 1)
-    for piece in range(piece_at(w, j, first + mesh.resolution, n), last_piece + 1):
+    while piece >= oldest:
         finest = min(finest, mesh.detail[piece])
+        if mesh.left[piece] <= first + mesh.resolution:
+            break
+        piece -= 1
     return (last - first) / (DETAILS_PER_STEP * finest)
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MOST_PASSES = 200
 ADAPTIVE_CHANGE = 0.1
 SLOW_CONTRACTION = 0.6
+SLOW_NEUTRAL_CONTRACTION = 0.95  # a neutral term converges no sooner on a shorter step
 MOST_ADAPTIVE_UNPASSES = 30
 
 
@@ -82,6 +83,7 @@ def take_step(w: Work, n: int, h: float) -> bool:
     w.mesh.width[n] = h
     if first_stage(w, n):
         w.rows.put(step.k, 1, h, step.last_slope, 0)
+    slow = SLOW_NEUTRAL_CONTRACTION if w.lookups.any_neutral else SLOW_CONTRACTION
     change = math.inf
     for passes in range(MOST_PASSES):
         step.overlaps = 0
@@ -102,7 +104,7 @@ def take_step(w: Work, n: int, h: float) -> bool:
             if change <= (ADAPTIVE_CHANGE if method.adaptive else 1.0):
                 if passes >= step.least_passes:
                     return True
-            elif method.adaptive and passes > 2 and not change < SLOW_CONTRACTION * last_change:
+            elif method.adaptive and passes > 2 and not change < slow * last_change:
                 return False
     return False
 
@@ -122,7 +124,8 @@ def untake_step(w: Work, n: int) -> bool:
     w.rows.clear(sweep.lam)
     overlaps = w.mesh.overlaps[n]
     little = w.options.rtol * w.rows.largest(sweep.advanced[n], TERMS) if overlaps else 0.0
-    for passes in range(MOST_ADAPTIVE_UNPASSES if method.adaptive else MOST_PASSES):
+    hasty = method.adaptive and not w.lookups.any_neutral
+    for passes in range(MOST_ADAPTIVE_UNPASSES if hasty else MOST_PASSES):
         w.rows.product(sweep.lam_k, method.dense_t, sweep.advanced[n])
         if passes == 0 and method.reuses:
             w.rows.add(sweep.lam_k, method.stages, 1.0, sweep.lam_reused, 0)

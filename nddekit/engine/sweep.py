@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING
 
 from .accuracy import begin_stocktaking, refine, take_stock
 from .forward import march
-from .jumps import unkick
+from .jumps import seed_shifts, unjump
+from .kicks import unkick
 from .mesh import unsample
 from .outcome import INTERRUPTED, NO_LOOKUP, OK, UNSETTLED, fail
 from .primitives import Bank, Floats, sized
@@ -62,6 +63,7 @@ def sweep(w: Work, times: Floats, pushes: Bank) -> bool:
         converged = untake_step(w, n) and converged
         w.field.unswitch(n)
         unkick(w, n)
+        unjump(w, n)
         if w.sweep.tracing:
             w.rows.put(w.sweep.trace, n, 1.0, w.sweep.lam, 0)
         if w.method.adaptive:
@@ -76,6 +78,7 @@ def begin_sweep(w: Work) -> None:
     for n in range(w.mesh.count):
         w.rows.discard(w.sweep.advanced, n)
     w.kicks.undone = w.kicks.count
+    seed_shifts(w)
     begin_stocktaking(w)
 
 

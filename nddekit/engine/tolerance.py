@@ -199,6 +199,11 @@ def note_sizes(w: Work) -> None:
     tolerance.strikes = 0.0 if escaped else max(tolerance.strikes - PARDON, 0.0)
 
 
+def note_jump(w: Work) -> None:
+    """Take in a jump of the state."""
+    w.tolerance.largest = max(w.tolerance.largest, w.rows.largest(w.step.k, 1))
+
+
 def learn_scales(w: Work) -> bool:
     """After a march, say whether a young state's errors were too large for the size it reached."""
     tolerance = w.tolerance

@@ -3,7 +3,8 @@
 from .accuracy import Accuracy
 from .breakpoints import Crossing
 from .control import Control, Stops
-from .jumps import Kicks
+from .jumps import Jumps
+from .kicks import Kicks
 from .lookups import Lookups
 from .mesh import TERMS, Breaks, Mesh
 from .methods import Method
@@ -31,6 +32,7 @@ class Work:
     lookups: Lookups
     crossing: Crossing
     kicks: Kicks
+    jumps: Jumps
 
     step: Step
     control: Control
@@ -57,6 +59,7 @@ def sizes(
     return {
         "states": states,
         "lanes": lanes,
+        "any lanes": max(lanes, 2),
         "row": states * lanes,
         "sweep row": states * 2,
         "terms": TERMS,
@@ -69,5 +72,5 @@ def sizes(
         "groups": groups + states,
         "pieces": pieces,
         "swept pieces": pieces * taped,
-        "slots": FIRST_SLOT + method.stages * (pieces if taped else 1),
+        "slots": FIRST_SLOT + (method.stages + 2) * (pieces if taped else 1),  # two for each jump
     }

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from nddekit.arrays import as_array
 from nddekit.checks import require_known, samples
+from nddekit.models.impulses import Impulses
 from nddekit.models.series import Series
 
 SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
@@ -90,7 +91,7 @@ class Record:
     y: np.ndarray  # (n, k), NaN where missing
     weights: np.ndarray  # (n, k), multiplying the residuals; 0 where missing
     t0: float
-    inputs: dict[str, Series]
+    inputs: dict[str, Series | Impulses]
     rows: np.ndarray  # (n,), where each row stood in the user's data
     shape: tuple[int, ...]  # of the user's data
     clock: Clock
@@ -174,15 +175,17 @@ def _spread_over(given: ArrayLike, name: str, data: np.ndarray) -> np.ndarray:
     return np.broadcast_to(values, shape)
 
 
-def checked_inputs(inputs: Mapping[str, Any] | None, t: np.ndarray) -> dict[str, Series]:
+def checked_inputs(inputs: Mapping[str, Any] | None, t: np.ndarray) -> dict[str, Series | Impulses]:
     """Each input as a series that later changes to the user's arrays cannot reach."""
     if not isinstance(inputs, Mapping | None):
         raise TypeError(f"inputs is {inputs!r:.60}; give them by name, as in inputs={{'u': ...}}")
     return {name: _input(name, values, t) for name, values in (inputs or {}).items()}
 
 
-def _input(name: str, given: Any, t: np.ndarray) -> Series:
+def _input(name: str, given: Any, t: np.ndarray) -> Series | Impulses:
     """A column beside t becomes a series that holds each value until the next."""
+    if isinstance(given, Impulses):
+        return Impulses(given.times, as_array(given.values))
     if isinstance(given, Series):
         return Series(given.times, as_array(given.values), given.kind)
     values = as_array(given, f"the input {name}")
@@ -195,10 +198,10 @@ def _input(name: str, given: Any, t: np.ndarray) -> Series:
     return Series(column.index.to_numpy(copy=True), column.to_numpy(copy=True), kind="previous")
 
 
-def require_inputs_until(inputs: Mapping[str, Series], end: float) -> None:
+def require_inputs_until(inputs: Mapping[str, Series | Impulses], end: float) -> None:
     """Refuse an input that runs out before the time `end`."""
     for name, series in inputs.items():
-        if series.times[-1] < end:
+        if isinstance(series, Series) and series.times[-1] < end:
             raise ValueError(
                 f"the input {name} ends at t = {series.times[-1]:g}, but is needed until {end:g}; "
                 f"give one that goes on, as in inputs={{{name!r}: nk.Series(times, values, "

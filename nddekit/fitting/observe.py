@@ -13,6 +13,7 @@ from nddekit.checks import require_known
 from nddekit.models.delays import find_delays
 from nddekit.models.elementwise import as_number
 from nddekit.models.equation import Equation
+from nddekit.models.impulses import Impulses
 from nddekit.models.series import Series
 from nddekit.models.shapes import names_in
 from nddekit.models.symbolic import SymbolicArray, build, each, elements_of
@@ -139,7 +140,7 @@ class Observer:
         times: np.ndarray,
         values: np.ndarray,
         index: Mapping[str, int],
-        inputs: Mapping[str, Series],
+        inputs: Mapping[str, Series | Impulses],
         pace: float,
     ) -> np.ndarray:
         """The columns (B, n, lanes, k) at n times, for the parameters `values` (B, lanes, N)."""
@@ -162,7 +163,7 @@ class Observer:
         return self.formula(lanes, shape)
 
     def _with_inputs(
-        self, x: np.ndarray, times: np.ndarray, inputs: Mapping[str, Series]
+        self, x: np.ndarray, times: np.ndarray, inputs: Mapping[str, Series | Impulses]
     ) -> np.ndarray:
         """The states (B, n, lanes, d), followed by the inputs if any of them is observed."""
         used = {call.name for call in self.calls}

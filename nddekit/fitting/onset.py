@@ -13,6 +13,7 @@ from sympy.core.function import AppliedUndef
 
 from nddekit.arrays import as_array
 from nddekit.errors import SolveError
+from nddekit.models.impulses import Impulses
 from nddekit.models.series import Series
 
 from .data import Record
@@ -83,7 +84,7 @@ def _candidates(setup: Setup, record: Record) -> list[float]:
     """The time zero, the first change of an input, and an input's first sample."""
     inputs = record.inputs.values()
     change = min([record.t0, *map(_first_change, inputs)])
-    opening = min([record.t0, *(float(series.times[0]) for series in inputs)])
+    opening = min([record.t0, *(float(series.times.min(initial=np.inf)) for series in inputs)])
     rhs = sympy.Tuple(*setup.equation.rhs)
     hidden = {call: sympy.Dummy() for call in rhs.atoms(AppliedUndef)}
     driven = opening < record.t0 or rhs.xreplace(hidden).has(setup.equation.t)
@@ -91,8 +92,10 @@ def _candidates(setup: Setup, record: Record) -> list[float]:
     return [zero, change, opening]
 
 
-def _first_change(series: Series) -> float:
+def _first_change(series: Series | Impulses) -> float:
     """When a series leaves its first value."""
+    if isinstance(series, Impulses):
+        return float(series.times.min(initial=np.inf))
     values = as_array(series.values).reshape(len(series.times), -1)
     moved = np.flatnonzero((values != values[0]).any(axis=1))
     if not len(moved):

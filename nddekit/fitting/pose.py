@@ -217,7 +217,7 @@ def _sizes(
         if state is not None and size
     }
     for name, series in records[0].inputs.items():
-        sizes[name] = float(abs(as_array(series.values)).max()) or 1.0
+        sizes[name] = float(abs(as_array(series.values)).max(initial=0)) or 1.0
     for history in histories:
         for state, level in history.levels(equation.states) if history else ():
             if level.is_Number and float(level):

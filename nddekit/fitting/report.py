@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from nddekit.models.series import Series
+
 from .inference import LEVEL, Inference
 from .likelihood import Note, Query
 from .nodelay import Absence
@@ -110,7 +112,9 @@ def _swinging(fit: Inference) -> list[Note]:
 
 def _inputs(fit: Inference) -> list[Note]:
     inputs = [pair for record in fit.setup.records for pair in record.inputs.items()]
-    kinds = dict.fromkeys((name, series.kind) for name, series in inputs)
+    kinds = dict.fromkeys(
+        (name, series.kind) for name, series in inputs if isinstance(series, Series)
+    )
     return [Note(f"The input {name} was {JOINS[kind]} (kind={kind!r}).") for name, kind in kinds]
 
 

@@ -13,7 +13,7 @@ from nddekit.engine.problem import Wiring
 
 from .gauges import find_gauges
 from .listing import Listing
-from .lowering import PARAMETER_ROW, STAIRCASE, Lowered, T
+from .lowering import EVENT, PARAMETER_ROW, STAIRCASE, Lowered, T
 from .machine import Assembler, MachineCode, load
 from .rewriting import SMOOTH
 
@@ -67,6 +67,8 @@ def _wiring(lowered: Lowered) -> Wiring:
         varying=[lookup.varying for lookup in lookups],
         causal=[not lookup.switch for lookup in lookups],
         staircase=[lookup.source == STAIRCASE for lookup in lookups],
+        neutral=[lookup.neutral for lookup in lookups],
+        event=[lookup.source == EVENT for lookup in lookups],
     )
 
 

@@ -14,7 +14,7 @@ from nddekit.checks import require_known
 
 from .codegen import TorchFunction, compile_model
 from .delays import Delays, find_delays
-from .lowering import STATE, Lowered, T
+from .lowering import EVENT, STATE, Lowered, T
 from .model import EquationModel
 from .shapes import Shape, entries, flattened, layout, with_entries
 from .tracing import Traced, parts_of, symbol
@@ -158,10 +158,25 @@ class Equation:
     @property
     def lags(self) -> tuple[sympy.Expr, ...]:
         """The distinct delays of the state, which must be constant."""
+        self.require_plain("This")
         for lookup in self.lowered.lookups:
             if lookup.source == STATE and lookup.varying:
                 raise ValueError(f"The delay in {lookup.text} varies. This needs constant delays.")
         return tuple(self.lowered.lags.values())
+
+    @property
+    def special_term(self) -> str | None:
+        """The first event or neutral term, if there is one, in the user's notation."""
+        special = [j for j in self.lowered.lookups if j.neutral or j.source == EVENT]
+        return special[0].text if special else None
+
+    def require_plain(self, what: str) -> None:
+        """Refuse events and neutral terms, on behalf of something that cannot take them."""
+        if self.special_term:
+            raise ValueError(
+                f"{what} cannot take the term {self.special_term} of {self.name}. nk.solve with "
+                "backward(), nk.fit and nk.train all take it."
+            )
 
     def autonomous_form(self) -> tuple[list[sympy.Expr], list[Any], list[list[Any]]]:
         """The right-hand side in plain symbols: those of x(t), and those of x(t - lag) by lag."""

@@ -11,13 +11,16 @@ from typing import NamedTuple
 import sympy
 from sympy.core.function import AppliedUndef
 
+from .impulses import Crossing
+from .neutral import Slope
 from .rewriting import CORNER, JUMP, Floor, Rewriter, Select, Step
 from .tracing import Traced, symbol
 
 MAX_LOOKUPS = 1000
 STATE = "the state"
 STAIRCASE = "a staircase"
-BUILT_IN = (JUMP, CORNER, STAIRCASE)  # the sources besides the state and the inputs
+EVENT = "an event"
+BUILT_IN = (JUMP, CORNER, STAIRCASE, EVENT)  # the sources besides the state and the inputs
 PARAMETER_ROW = -1
 T = sympy.Symbol("t", real=True)
 
@@ -36,6 +39,16 @@ class Lookup(NamedTuple):
         return self.source in BUILT_IN
 
     @property
+    def neutral(self) -> bool:
+        """Whether it reads the slope of its source."""
+        return isinstance(self.origin, Slope)
+
+    @property
+    def call(self) -> sympy.Basic:
+        """For a lookup of a state or an input: the user's x(s), whose value or slope it reads."""
+        return self.origin.args[0] if self.neutral else self.origin
+
+    @property
     def text(self) -> str:
         """What a message calls it."""
         return str(self.origin)
@@ -51,13 +64,15 @@ class Lowered(Rewriter):
         self.traced = traced
         self.lookups: list[Lookup] = []
         self.places: dict[sympy.Symbol, tuple[int, int]] = {}  # each symbol's row and column
-        self._rows: dict[tuple[str, sympy.Expr], int] = {}
+        self._rows: dict[tuple[str, sympy.Expr, bool], int] = {}
         self._columns = {name: column for column, name in enumerate(traced.states)}
         variables = {traced.t: T}
         for column, name in enumerate(traced.parameters):
             variables[symbol(name)] = self._place(PARAMETER_ROW, column)
         super().__init__(traced.name, variables)
         self.rhs = [self.rewrite(part) for part in traced.rhs]
+        self._linear: set[str] = set()
+        self.require_linear(EVENT)
         read = {lookup.source for lookup in self.lookups}
         self.sources = [*traced.inputs, *(source for source in BUILT_IN if source in read), STATE]
 
@@ -65,7 +80,7 @@ class Lowered(Rewriter):
     def lags(self) -> dict[int, sympy.Expr]:
         """For each row that holds a delayed state, its delay in the user's symbols."""
         return {
-            row: _expanded(self.traced.t - lookup.origin.args[0])
+            row: _expanded(self.traced.t - lookup.call.args[0])
             for row, lookup in enumerate(self.lookups, start=1)
             if lookup.source == STATE
         }
@@ -89,11 +104,11 @@ class Lowered(Rewriter):
         terms = sympy.Add.make_args(expanded)
         constant_lag = T in terms and all(self._fixed(term) for term in terms if term != T)
         varying = source == STAIRCASE or not constant_lag
-        key = source, time if varying else expanded
+        key = source, time if varying else expanded, isinstance(origin, Slope)
         if key not in self._rows:
             if len(self.lookups) == MAX_LOOKUPS:
                 raise ValueError(f"An equation may have at most {MAX_LOOKUPS} delays and switches.")
-            self.lookups.append(Lookup(*key, varying, origin))
+            self.lookups.append(Lookup(*key[:2], varying, origin))
             self._rows[key] = len(self.lookups)
         return self._rows[key]
 
@@ -115,10 +130,39 @@ class Lowered(Rewriter):
                 return self._state(e)
             if e.name in self.traced.inputs:
                 return self._place(self._row(e.name, self.rewrite(e.args[0]), e), 0)
+        if isinstance(e, Crossing):
+            return self._place(self._row(EVENT, self.rewrite(e.args[0]), e), 0)
+        if isinstance(e, Slope):
+            return self._slope(e)
         if forms := _over_common_denominator(e):
             denominator, cleared = map(self.rewrite, forms)
             return Select(Step(1 - denominator**2), cleared, super()._rewrite(e))
         return super()._rewrite(e)
+
+    def _slope(self, e: Slope) -> sympy.Symbol:
+        (call,) = e.args
+        source = STATE if call.name in self._columns else call.name
+        row = self._row(source, self.rewrite(call.args[0]), e)
+        return self._place(row, self._columns.get(call.name, 0))
+
+    def require_linear(self, source: str) -> None:
+        """Refuse an equation whose rates are not linear in the impulses of this source."""
+        if source in self._linear:
+            return
+        for row, lookup in enumerate(self.lookups, start=1):
+            if lookup.source == source:
+                impulse = symbol(f"z{row}_0")
+                in_times = any(other.time.has(impulse) for other in self.lookups)
+                bent = any(
+                    rate.diff(impulse).has(impulse) for rate in self.rhs if rate.has(impulse)
+                )
+                if in_times or bent or lookup.neutral:
+                    raise ValueError(
+                        f"{lookup.call} is an impulse, so {self.name} can only add it to a rate, "
+                        "times a coefficient. To use it inside a function, let it feed a state of "
+                        "its own, and use that state."
+                    )
+        self._linear.add(source)
 
     def _state(self, call: AppliedUndef) -> sympy.Symbol:
         time = self.rewrite(call.args[0])

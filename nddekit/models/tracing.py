@@ -13,6 +13,7 @@ from sympy.logic.boolalg import Boolean
 
 from .elementwise import as_number
 from .guards import guarded
+from .neutral import with_slopes
 from .shapes import Shape, count, entries, names_in, read_shapes
 from .symbolic import NotAnArray, SymbolicArray, build, each, elements_of
 
@@ -180,8 +181,11 @@ def trace(
     )
     rates = build(_one_for_each_state(name, result, {key: shapes[key] for key in states}))
     rhs = tuple(_checked_rate(name, rate) for rate in rates)
-    if any(derivative.derivative_count > 1 for derivative in parts_of(rhs, sympy.Derivative)):
+    derivatives = parts_of(rhs, sympy.Derivative)
+    if any(derivative.derivative_count > 1 for derivative in derivatives):
         raise ValueError(f"{name} holds a second or higher derivative. {_SECOND_ORDER}")
+    if derivatives:
+        rhs = tuple(with_slopes(name, rate, t) for rate in rhs)
     return Traced(
         name,
         t,

@@ -14,6 +14,7 @@ from nddekit.engine.settings import FLOAT64_RTOL, Settings, settings
 from nddekit.errors import SolveError
 from nddekit.models.dde import DDE
 from nddekit.models.equation import Equation, EquationModel
+from nddekit.models.impulses import Impulses
 from nddekit.models.series import Series
 
 from . import packing, tensor_run
@@ -37,7 +38,7 @@ def solve(
     t: Any,
     *,
     x0: Any = None,
-    inputs: Mapping[str, Series] | None = None,
+    inputs: Mapping[str, Series | Impulses] | None = None,
     rtol: float | None = None,
     atol: float | Sequence[float] | None = None,
     method: str = "dopri5",
@@ -65,7 +66,7 @@ def solve(
     x0
         The value at t[0], where it differs from the history.
     inputs
-        A `Series` for each measured input of the equation.
+        A `Series` for each measured input of the equation, or `Impulses` for doses.
     rtol, atol
         The tolerance of each step and of the gradient. rtol is 1e-7 in float64 and 1e-5 in
         float32. By default each state is held to its own size, so units do not matter. atol is

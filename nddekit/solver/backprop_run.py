@@ -64,6 +64,12 @@ class BackpropRun(Run):
         assert self.works[0] is not None
         return mesh_of(self.works[0])
 
+    def events(self) -> Tensor:
+        return self.origin.events() if isinstance(self.origin, Run) else super().events()
+
+    def jump_times(self) -> np.ndarray:
+        return self.origin.jump_times() if isinstance(self.origin, Run) else super().jump_times()
+
     def effort(self) -> tuple[int, int]:
         done = [w for w in self.works if w]
         steps = max((w.mesh.count - w.mesh.first for w in done), default=0)

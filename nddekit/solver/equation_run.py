@@ -16,17 +16,18 @@ from nddekit.backends.compiled import jobs
 from nddekit.backends.compiled.driver import Batch, Steps
 from nddekit.checks import check_output
 from nddekit.engine import outcome
-from nddekit.engine.mesh import EARLIEST, LEFT
+from nddekit.engine.mesh import EARLIEST, IMPULSE, LEFT, LEVEL
 from nddekit.engine.problem import Array
 from nddekit.engine.settings import Settings
 from nddekit.models.equation import EquationModel
+from nddekit.models.impulses import Impulses
 from nddekit.models.lowering import STATE
 from nddekit.models.pieces import Past, evaluate
 from nddekit.models.series import Series
 
 from .history import History, finite, undefined_part
-from .packing import Mismatch, broadcast, input_pieces, pack, unpack
-from .run import Run
+from .packing import NO_TIMES, Mismatch, broadcast, input_pieces, pack, unpack
+from .run import Run, final
 
 REACH_GROWTH = 2.0  # of a sampled history that a varying delay has outreached
 FURTHEST_REACH = 1e300
@@ -50,7 +51,7 @@ class EquationRun(Run):
         model: EquationModel,
         history: History,
         x0: Any,
-        inputs: Mapping[str, Series] | None,
+        inputs: Mapping[str, Series | Impulses] | None,
         span: tuple[float, float],
         settings: Settings,
         stops: np.ndarray,
@@ -201,14 +202,18 @@ class EquationRun(Run):
             if max(reach, self.reach) < FURTHEST_REACH:
                 raise HistoryTooShort(reach)
 
-    def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
+    def gradients(
+        self, times: np.ndarray, cotangents: Tensor, by_events: Tensor | None = None
+    ) -> list[Tensor]:
         p = len(self.params)
         by_params = np.zeros((1, 1, self.size, len(self.equation.parameters)))
         by_initial = np.zeros((1, 1, self.size, self.states))
         by_history = self._room_for(self.problem.history_coef, p + 1 in self.wanted)
         by_inputs = self._room_for(self.problem.input_coef, p + 2 in self.wanted)
         out = by_params, by_initial, by_history, by_inputs
-        report = self._batch().run(jobs.DIFFERENTIATE, times, self._pushes(cotangents), out)
+        batch = self._batch()
+        batch.event_pushes = None if by_events is None else -as_array(by_events)
+        report = batch.run(jobs.DIFFERENTIATE, times, self._pushes(cotangents), out)
         if np.count_nonzero(report[:, jobs.STATUS]):
             self._check_sweeps(report, out)
 
@@ -260,6 +265,18 @@ class EquationRun(Run):
         self.kept = self._batch().steps(member, times, self._pushes(cotangents))
         return torch.from_numpy(-self.kept.lam)
 
+    def events(self) -> Tensor:
+        if self.inputs and torch.is_grad_enabled():
+            return _Events.apply(self, *self.inputs)
+        return torch.tensor(self._steps().events)
+
+    def jump_times(self) -> np.ndarray:
+        impulses = (self.problem.input_table[:, LEVEL] == IMPULSE).any()
+        if not (impulses or self.equation.special_term):
+            return NO_TIMES
+        members = [self._steps()] if self.one_mesh else map(self._batch().steps, range(self.size))
+        return np.unique(np.concatenate([steps.jumps for steps in members]))
+
     def effort(self) -> tuple[int, int]:
         assert self.report is not None
         steps, evaluations = self.report[:, [jobs.STEPS, jobs.EVALUATIONS]].max(0, initial=0)
@@ -272,6 +289,19 @@ class EquationRun(Run):
         kept.used = self.used.detached()
         del kept.params, kept.sources, kept.inputs
         return kept
+
+
+class _Events(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: EquationRun, *inputs: Tensor) -> Tensor:
+        ctx.run = run
+        return run.events()
+
+    @staticmethod
+    def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        run = ctx.run
+        gradients = run.gradients(NO_TIMES, torch.empty(0), cotangents)
+        return None, *(final(gradient, cotangents, *run.inputs) for gradient in gradients)
 
 
 def _first_reach(model: EquationModel, history: History) -> float:

@@ -120,6 +120,8 @@ class History:
         options = run.settings.options
         rtol = max(self.rtol, options.rtol)
         breakpoints = np.empty(0)
+        jumps = run.jump_times()
+        jumps = jumps[(jumps > far) & (jumps <= self.t0)]
         if run.one_mesh:
             mesh, rough = run.mesh()
             margin = MARGIN * (self.t0 - far)
@@ -131,11 +133,33 @@ class History:
         level = SMOOTH
         if not options.dt:
             knots, level = follow_gradient(earlier, knots, rtol)
-        past = fit_quartics(earlier, knots, level if self.adaptive else SMOOTH, math.inf)
+        jump_rtol = math.inf if run.one_mesh or not len(jumps) else rtol
+        past = fit_quartics(earlier, knots, level if self.adaptive else SMOOTH, jump_rtol)
         past.table[1:][np.isin(knots[1:], breakpoints), LEVEL] = min(level, 2)
         past.table[-1, LEVEL] = 1
         past.table[[0, -2], DETAIL] = math.inf  # these two may be mere ends of steps
-        return past
+        if not len(jumps):
+            return past
+        past.table[1:][np.isin(knots[1:], jumps), LEVEL] = 0
+        return past._replace(coef=_JumpingPast.apply(past.coef))
+
+
+class _JumpingPast(torch.autograd.Function):
+    """The identity, for pieces of an earlier solution whose jumps move with its parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, coef: Tensor) -> Tensor:
+        return coef.clone()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        if cotangent.any():
+            raise NotImplementedError(
+                "A gradient cannot pass back into an earlier solution that has doses, events or "
+                "neutral terms within a delay of where it is continued. Solve the whole span in "
+                "one call, or continue a copy.deepcopy of it, which has no gradients."
+            )
+        return cotangent
 
 
 def finite(value: Any, name: str) -> np.ndarray | Tensor:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from nddekit.checks import check_output
-from nddekit.engine.mesh import COLUMNS, OPENING
+from nddekit.engine.mesh import COLUMNS, IMPULSE, OPENING
 from nddekit.engine.problem import Array, Problem
 from nddekit.engine.settings import Settings
 from nddekit.models.equation import Equation
-from nddekit.models.lowering import CORNER, JUMP, STAIRCASE
+from nddekit.models.impulses import Impulses
+from nddekit.models.lowering import CORNER, EVENT, JUMP, STAIRCASE
 from nddekit.models.pieces import Past, tabulate
 from nddekit.models.series import Series
 from nddekit.models.shapes import split_inputs
@@ -26,11 +27,13 @@ INPUT_TERMS = 4  # a Series is cubic at most
 Inputs = tuple[np.ndarray, Array]  # a table, and coefficients (piece, term, *batch)
 NO_INPUTS: Inputs = np.empty((0, COLUMNS)), np.empty((0, 1))
 
-# The sources that switches read: where each piece begins, its level, and its constant value.
+# The sources that switches read. For each piece: where it begins, its level, and then its constant
+# value and the amount of its impulse.
 BUILT_IN = {
-    JUMP: ([-1, 0], [OPENING, 0], [0.0, 1.0]),
-    CORNER: ([-1, 0], [OPENING, 1], [0.0, 1.0]),
-    STAIRCASE: ([0], [OPENING], [1.0]),
+    JUMP: ([-1, 0], [OPENING, 0], [(0, 0), (1, 0)]),
+    CORNER: ([-1, 0], [OPENING, 1], [(0, 0), (1, 0)]),
+    STAIRCASE: ([0], [OPENING], [(1, 0)]),
+    EVENT: ([-1, 0], [OPENING, IMPULSE], [(0, 0), (0, 1)]),
 }
 
 
@@ -98,7 +101,7 @@ def unpack(gradient: np.ndarray, shape: Sequence[int], wanted: Sequence[int]) ->
     return torch.from_numpy(summed).sum_to_size(*wanted)
 
 
-def input_pieces(equation: Equation, inputs: Mapping[str, Series] | None) -> Inputs:
+def input_pieces(equation: Equation, inputs: Mapping[str, Series | Impulses] | None) -> Inputs:
     """The pieces of every source but the state."""
     inputs = split_inputs(inputs, equation.shapes) if inputs else {}
     if len(inputs) != len(equation.inputs) or not all(name in inputs for name in equation.inputs):
@@ -112,8 +115,13 @@ def input_pieces(equation: Equation, inputs: Mapping[str, Series] | None) -> Inp
     tables = []
     parts = []
     for name in equation.inputs:
-        if not isinstance(inputs[name], Series):
-            raise TypeError(f"The input {name!r} must be an nk.Series(times, values).")
+        if isinstance(inputs[name], Impulses):
+            equation.lowered.require_linear(name)
+        elif not isinstance(inputs[name], Series):
+            raise TypeError(
+                f"The input {name!r} must be an nk.Series(times, values), or for doses "
+                "nk.Impulses(times, amounts)."
+            )
         table, coef = inputs[name].pieces()
         tables.append(table)
         parts.append(coef[..., 0] if coef.shape[2:] == (1,) else coef)
@@ -123,9 +131,9 @@ def input_pieces(equation: Equation, inputs: Mapping[str, Series] | None) -> Inp
 
 @functools.cache
 def _built_in_pieces(sources: tuple[str, ...]) -> Inputs:
-    tables = [tabulate(BUILT_IN[source][0], 1.0, BUILT_IN[source][1]) for source in sources]
+    tables = [tabulate(BUILT_IN[source][0], math.inf, BUILT_IN[source][1]) for source in sources]
     values = [value for source in sources for value in BUILT_IN[source][2]]
-    return np.vstack([NO_INPUTS[0], *tables]), np.reshape(np.array(values, float), (-1, 1))
+    return np.vstack([NO_INPUTS[0], *tables]), np.reshape(np.array(values, float), (-1, 2))
 
 
 def _join(parts: Sequence[Tensor]) -> Tensor:

@@ -38,6 +38,14 @@ class Run:
         """The ends of the steps, and which of them are breakpoints."""
         raise NotImplementedError
 
+    def events(self) -> Tensor:
+        """The times of the events, in autograd's graph."""
+        return torch.empty(0, dtype=torch.float64)
+
+    def jump_times(self) -> np.ndarray:
+        """The times at which x jumps, or at which a neutral term makes x' jump."""
+        return np.empty(0)
+
     def effort(self) -> tuple[int, int]:
         """The numbers of steps and of evaluations."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ from nddekit.backends.compiled.driver import Batch
 from nddekit.backends.compiled.jobs import SOLVE
 from nddekit.engine.settings import settings
 from nddekit.models.equation import Equation
+from nddekit.models.impulses import Impulses
 from nddekit.models.pieces import Past
 from nddekit.models.series import Series
 
@@ -37,7 +38,7 @@ class Simulator:
         equation: Equation,
         t: ArrayLike,
         *,
-        inputs: Mapping[str, Series] | None = None,
+        inputs: Mapping[str, Series | Impulses] | None = None,
         rtol: float | None = None,
         atol: float | None = None,
         tangent_rtol: float | None = None,

@@ -80,6 +80,11 @@ class Solution:
         mesh, rough = self._shared().mesh()
         return torch.from_numpy(mesh[rough])
 
+    @property
+    def events(self) -> Tensor:
+        """The times at which an `nk.crossing` fired. Gradients flow back through them."""
+        return self._shared().events()
+
     def costate(self) -> tuple[Tensor, Tensor]:
         """After `backward`: the start of each step, and there the loss's derivative in the state.
 

@@ -40,6 +40,7 @@ class Family:
                 "with its values, as in logistic(tau=2.0), or the result of nk.fit."
             )
         self.equation = model.equation
+        self.equation.require_plain("nk.stability")
         if self.equation.inputs:
             raise ValueError(
                 f"{self.equation.name} has the inputs {self.equation.inputs}. For stability, "

@@ -245,6 +245,7 @@ def _transposes_times(output: Tensor, vector: Tensor, inputs: Sequence[Tensor]) 
 
 def require_smooth(equation: Equation) -> None:
     """Raise unless the theorem covers the equation."""
+    equation.require_plain("Theorem 1")
     if equation.inputs or {JUMP, STAIRCASE} & set(equation.lowered.sources):
         raise ValueError(
             f"Theorem 1 is for a field with no jumps or measured inputs, and {equation.name} has "

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nddekit.engine.jumps import NO_IMPULSE
 from nddekit.engine.methods import METHODS
 from nddekit.engine.outcome import FULL
+from nddekit.engine.primitives import FIRST_SLOT
 from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.settings import Settings
 from nddekit.engine.tolerance import limits_of
@@ -52,6 +54,8 @@ class Steps(NamedTuple):
     coef: np.ndarray
     rough: np.ndarray
     end: float
+    events: np.ndarray  # their times
+    jumps: np.ndarray  # the times of the breakpoints that move with the parameters
     lam: np.ndarray  # λ at the start of each step, if there was a sweep
 
 
@@ -87,7 +91,9 @@ class Workspace(Memory):
             }
 
         room = max(int(memory / (_bytes(all_sizes(2)) - _bytes(all_sizes(1)))), LEAST_ROOM)
-        super().__init__(all_sizes(given + lookups + room + 4))
+        pieces = given + lookups + room + 4
+        super().__init__(all_sizes(pieces))
+        self.pushed = False
         self.memory = memory
         self.given = given
         self.settings: Settings | None = None
@@ -95,6 +101,10 @@ class Workspace(Memory):
         self.write("rows", states=program.states)
         self.write("method", **vars(METHODS[method]))
         self.write("lookups", count=lookups, **program.wiring._asdict())
+        self.write("lookups", any_neutral=any(program.wiring.neutral))
+        self.write(
+            "jumps", first_slot=FIRST_SLOT + METHODS[method].stages * (pieces if taped else 1)
+        )
         self.write("gauges", kind=program.gauge_kinds)
         self.write("tolerance", **limits_of(np.finfo(np.float64)))
         self.write("sweep", taped=taped)
@@ -112,6 +122,22 @@ class Workspace(Memory):
             job_start=program.job_start,
             entries=program.entries,
         )
+
+    def jump_times(self, events_only: bool) -> np.ndarray:
+        """When the last solve's jumps happened; see `engine.jumps`."""
+        piece, lookup, impulse = (
+            self.arrays["jumps", name][: self.work.jumps.count]
+            for name in ("piece", "lookup", "impulse")
+        )
+        if events_only:
+            piece = piece[(impulse != NO_IMPULSE) & (self.arrays["lookups", "event"][lookup] != 0)]
+        return self.arrays["mesh", "left"][piece]
+
+    def push_events(self, pushes: np.ndarray) -> None:
+        """Say how the loss depends on the events' times. If they do not fit, nor will the solve."""
+        kept = pushes[: len(self.arrays["jumps", "pushes"])]
+        self.write("jumps", pushed=len(kept), pushes=kept)
+        self.pushed = len(kept) > 0
 
     def apply(self, settings: Settings) -> None:
         """Take on a solve's settings."""
@@ -132,6 +158,7 @@ class Batch:
     problem: Problem
     seeds: np.ndarray | None = None
     tangent_rtol: float = 0.0
+    event_pushes: np.ndarray | None = None  # minus the loss's derivatives in the events' times
 
     def run(
         self, job: int, times: np.ndarray, values: np.ndarray, gradients: Gradients = NO_GRADIENTS
@@ -170,7 +197,9 @@ class Batch:
             table=np.column_stack([w.arrays["mesh", name][steps] for name in ("left", "width")]),
             coef=w.arrays["mesh", "coef"][steps].copy(),
             rough=w.arrays["mesh", "rough"][steps].copy(),
-            end=w.work.mesh.time,
+            end=min(w.work.mesh.time, self.problem.end),
+            events=w.jump_times(events_only=True),
+            jumps=w.jump_times(events_only=False),
             lam=w.arrays["sweep", "trace"][steps].copy(),
         )
         if w.memory == SMALL_MEMORY:
@@ -197,6 +226,8 @@ class Batch:
             w = Workspace(self.program, *kind, 2 * given, memory)
         if w.settings is not problem.settings:
             w.apply(problem.settings)
+        if job == DIFFERENTIATE and (w.pushed or self.event_pushes is not None):
+            w.push_events(NO_TIMES if self.event_pushes is None else self.event_pushes)
         if self.seeds is not None:
             w.arrays["field", "seeds"][:-1, : self.program.parameters] = self.seeds
             w.work.tolerance.tangent_rtol = self.tangent_rtol

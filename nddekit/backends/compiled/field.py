@@ -3,6 +3,7 @@
 Job 0 of the model's C function is f, and job 1 + j is α_j.
 """
 
+from nddekit.engine.mesh import NO_JUMP
 from nddekit.engine.primitives import SCRATCH_SLOT, Bank, Floats
 
 from .jit import inlined
@@ -36,6 +37,42 @@ def _pull(field: ModelField, slot: int, entry: int, lane: int, lam: float, lam_z
         field.gradient[lane, column] -= term
     else:
         lam_z[row, lane * field.states + column] += term
+
+
+@inlined
+def _push_time(field: ModelField, slot: int, j: int, lane: int, z: Bank) -> float:
+    """δα_j."""
+    total = 0.0
+    for entry in range(field.job_start[1 + j], field.job_start[2 + j]):
+        total += _push(field, slot, entry, lane, z)
+    return total
+
+
+@inlined
+def _pull_time(field: ModelField, slot: int, j: int, lane: int, lam: float, lam_z: Bank) -> None:
+    """Transpose `_push_time`."""
+    for entry in range(field.job_start[1 + j], field.job_start[2 + j]):
+        _pull(field, slot, entry, lane, lam, lam_z)
+
+
+@inlined
+def _nudge(
+    field: ModelField, lane: int, shift: float, out: Bank, i: int, slope: Bank, r: int
+) -> None:
+    """One lane of out[i] += shift slope[r]."""
+    if shift != 0:
+        for column in range(field.states):
+            out[i, lane * field.states + column] += shift * slope[r, column]
+
+
+@inlined
+def _product(field: ModelField, lane: int, lam: Bank, i: int, slope: Bank, r: int) -> float:
+    """Transpose `_nudge`. A slope may be undefined in a column that nothing reads."""
+    total = 0.0
+    for column in range(field.states):
+        if lam[i, lane * field.states + column] != 0:
+            total += lam[i, lane * field.states + column] * slope[r, column]
+    return total
 
 
 def evaluate(field: ModelField, slot: int, t: float, z: Bank, h: float, out: Bank, i: int) -> None:
@@ -72,24 +109,62 @@ def drift(
     field: ModelField, slot: int, j: int, z: Bank, out: Bank, i: int, slope: Bank, r: int
 ) -> None:
     for lane in range(1, field.lanes):
-        shift = 0.0
-        for entry in range(field.job_start[1 + j], field.job_start[2 + j]):
-            shift += _push(field, slot, entry, lane, z)
-        if shift != 0:
-            for column in range(field.states):
-                out[i, lane * field.states + column] += shift * slope[r, column]
+        _nudge(field, lane, _push_time(field, slot, j, lane, z), out, i, slope, r)
 
 
 def undrift(
     field: ModelField, slot: int, j: int, lam: Bank, i: int, slope: Bank, r: int, lam_z: Bank
 ) -> None:
     for lane in range(2):
-        product = 0.0
-        for column in range(field.states):
-            if lam[i, lane * field.states + column] != 0:  # else the slope may be undefined
-                product += lam[i, lane * field.states + column] * slope[r, column]
-        for entry in range(field.job_start[1 + j], field.job_start[2 + j]):
-            _pull(field, slot, entry, lane, product, lam_z)
+        _pull_time(field, slot, j, lane, _product(field, lane, lam, i, slope, r), lam_z)
+
+
+def mark(
+    field: ModelField,
+    k: int,
+    parent: int,
+    by_parent: float,
+    slot: int,
+    j: int,
+    by_time: float,
+    z: Bank,
+) -> None:
+    for lane in range(1, field.lanes):
+        inherited = 0.0 if parent == NO_JUMP else field.shifts[parent, lane]
+        field.shifts[k, lane] = by_parent * inherited + by_time * _push_time(
+            field, slot, j, lane, z
+        )
+
+
+def unmark(
+    field: ModelField,
+    k: int,
+    parent: int,
+    by_parent: float,
+    slot: int,
+    j: int,
+    by_time: float,
+    lam_z: Bank,
+) -> None:
+    for lane in range(2):
+        if parent != NO_JUMP:
+            field.shifts[parent, lane] += by_parent * field.shifts[k, lane]
+        _pull_time(field, slot, j, lane, by_time * field.shifts[k, lane], lam_z)
+
+
+def displace(field: ModelField, k: int, out: Bank, i: int, slope: Bank, r: int) -> None:
+    for lane in range(1, field.lanes):
+        _nudge(field, lane, field.shifts[k, lane], out, i, slope, r)
+
+
+def undisplace(field: ModelField, k: int, lam: Bank, i: int, slope: Bank, r: int) -> None:
+    for lane in range(2):
+        field.shifts[k, lane] += _product(field, lane, lam, i, slope, r)
+
+
+def seed_shift(field: ModelField, k: int, lam: float) -> None:
+    field.shifts[k, 0] = lam
+    field.shifts[k, 1] = 0.0
 
 
 def switch(field: ModelField, n: int) -> None:

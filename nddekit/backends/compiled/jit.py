@@ -10,7 +10,7 @@ from nddekit.engine.primitives import Function
 
 from .numba_internals import NO_ALLOCATION
 
-JIT: dict[str, Any] = {"error_model": "numpy", **NO_ALLOCATION}
+JIT: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}, **NO_ALLOCATION}
 
 
 def shared(function: Function) -> Function:

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import math
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -26,7 +25,7 @@ from . import field, jobs, rows
 from .jit import JIT, cached, shared
 from .jobs import Gradients
 from .memory import CompiledWork
-from .numba_internals import StructType, register_structs, work_at
+from .numba_internals import StructType, register_structs, without_vector_loops, work_at
 
 
 @shared
@@ -124,6 +123,7 @@ def run(
         w.breaks.count = 0
         w.breaks.sources = 0
         w.outcome.evaluations = 0
+        w.jumps.wanted = w.lookups.any_neutral
         w.stops.count = len(stops)
         for i in range(len(stops)):
             w.stops.time[i] = stops[i]
@@ -177,7 +177,6 @@ def _as_method(function: Callable[..., object]) -> None:
 
 
 _INLINE = {"forceinline": True}
-_LOCK = threading.Lock()
 # Numba's cache notices changes to this file alone, so the kernel's name carries a digest of all its
 # sources. It is taken on import, as the files may be upgraded under a running process.
 _SOURCES = sorted([*Path(engine.__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*.py")])
@@ -206,6 +205,6 @@ def compile_kernel() -> Callable[..., int]:
     results = [array(3, False), array(2, False), types.UniTuple(array(4, False), 4)]
     signature = types.int64(*counters, *problem, array(1), *results)
     run.__qualname__ = f"run_{_DIGEST}_{numba.config.BOUNDSCHECK or 0}"
-    with _LOCK, event.install_listener("numba:compile", _Announcer()):
+    with without_vector_loops(), event.install_listener("numba:compile", _Announcer()):
         _register()
         return cached(run, signature, nogil=True)

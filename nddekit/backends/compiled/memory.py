@@ -30,6 +30,7 @@ class ModelField(Field):
     seeds: Floats = sized("lanes", "parameters")  # the parameters' tangent in each further lane
     gradient: Floats = sized(2, "parameters")  # and its error
     tape: Bank = sized("slots", "nonzeros")  # the entries of the Jacobians of f and of each α
+    shifts: Floats = sized("pieces", "any lanes")  # of the jumps; in a sweep, their λ
     job_start: Ints = sized("jobs")  # where the entries of each begin
     entries: Ints = sized("nonzeros", 3)  # the output; the row of z, or -1 for p; and the column
 

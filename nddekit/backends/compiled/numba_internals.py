@@ -3,12 +3,15 @@
 It teaches Numba to read and write the structs of `memory`, and to call a C function by its address.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numba
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import (
     infer_getattr,
@@ -24,6 +27,18 @@ from .memory import WORD, ArrayMember, CompiledWork, Struct, struct_for
 
 # The engine allocates nothing, so it needs no reference counting, which would triple its time.
 NO_ALLOCATION = {"_nrt": False}
+
+
+@contextlib.contextmanager
+def without_vector_loops() -> Iterator[None]:
+    """Compile plain loops. The engine's are short, and vector ones take far longer to compile."""
+    with global_compiler_lock:
+        usual = numba.config.LOOP_VECTORIZE
+        numba.config.LOOP_VECTORIZE = 0
+        try:
+            yield
+        finally:
+            numba.config.LOOP_VECTORIZE = usual
 
 
 class StructType(types.Type):

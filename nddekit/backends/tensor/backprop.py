@@ -79,6 +79,7 @@ class GraphField(Field):
         self.times = times
         self.carrying = carrying
         self.alphas: dict[tuple[int, int], Tensor] = {}
+        self.shifts: dict[int, Tensor] = {}
 
     def _arguments(self, t: float, z: Bank) -> list[Tensor]:
         time = torch.scalar_tensor(t, dtype=torch.float64, device=self.rows.device)
@@ -96,3 +97,14 @@ class GraphField(Field):
         if alpha.requires_grad:
             shift = (alpha - alpha.detach()).to(self.rows.zero)
             out[i] = out[i] + slope[r].detach() * shift
+
+    def mark(
+        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, z: Bank
+    ) -> None:
+        alpha = self.alphas[slot, j]
+        self.shifts[k] = by_parent * self.shifts.get(parent, 0.0) + by_time * (
+            alpha - alpha.detach()
+        )
+
+    def displace(self, k: int, out: Bank, i: int, slope: Bank, r: int) -> None:
+        out[i] = out[i] + slope[r].detach() * self.shifts[k]

@@ -12,7 +12,7 @@ import torch
 
 from nddekit.engine.mesh import lay_out
 from nddekit.engine.methods import METHODS, Method
-from nddekit.engine.primitives import Bank, Field, PerState, declarations, in_numbers
+from nddekit.engine.primitives import FIRST_SLOT, Bank, Field, PerState, declarations, in_numbers
 from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.tolerance import limits_of
 from nddekit.engine.work import MEMORY, Work, sizes
@@ -63,6 +63,8 @@ def make_work(
     w.stops.time.update(enumerate(problem.stops.tolist()))
     w.lookups.count = lookups
     vars(w.lookups).update(wiring._asdict())
+    w.lookups.any_neutral = w.jumps.wanted = any(wiring.neutral)
+    w.jumps.first_slot = FIRST_SLOT
     vars(w.tolerance).update(limits_of(torch.finfo(rows.dtype)))
     if any(settings.atol):
         w.tolerance.atol[:] = rows.array(settings.atol)

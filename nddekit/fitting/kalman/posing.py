@@ -8,6 +8,7 @@ from sympy.core.function import AppliedUndef
 
 from nddekit.models import lowering
 from nddekit.models.equation import Equation
+from nddekit.models.impulses import Impulses
 from nddekit.models.tracing import symbol
 
 from ..setup import Setup
@@ -35,8 +36,12 @@ def obstacle(setup: Setup) -> str | None:
     plain = (lowering.STATE, lowering.JUMP, lowering.CORNER, *equation.inputs)
     for part in filter(None, [equation, meter(setup)]):
         for lookup in part.lowered.lookups:
-            if lookup.source not in plain:
+            if lookup.source not in plain or lookup.neutral:
                 return f"the term {lookup.text}"
+    for record in setup.records:
+        for name, given in record.inputs.items():
+            if isinstance(given, Impulses):
+                return f"the impulses of {name}"
     return None
 
 

@@ -1,0 +1,67 @@
+"""What a jump in f adds to the gradient.
+
+Where a looked-up value jumps, so does f, at a time that moves with α_j. If α_j is larger by δα,
+the jump comes sooner by δα / speed, and x ends up larger by δα (f⁺ - f⁻) / speed. The factor of δα
+is kept as a *kick*.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .lookups import hold, move, probe, time_slot, unprobe
+from .primitives import SCRATCH_SLOT, Bank, Ints, sized
+from .step import first_slot
+
+if TYPE_CHECKING:
+    from .work import Work
+
+
+class Kicks:
+    """The jumps of f, in order of time."""
+
+    count: int
+    undone: int  # the sweep has dealt with the kicks from this one on
+    piece: Ints = sized("pieces")  # the step that begins with the jump
+    lookup: Ints = sized("pieces")
+    size: Bank = sized("pieces", "row")  # (f⁺ - f⁻) / speed
+
+
+def kick_across(w: Work, n: int, j: int, direction: int, speed: float) -> None:
+    """Move lookup j across a jump at the start of step n, where dα_j/dt = speed."""
+    kicks = w.kicks
+    step = w.step
+    t = w.mesh.left[n]
+    hold(w, n)
+    probe(w, n, 0.0)
+    w.field.evaluate(SCRATCH_SLOT, t, step.z, -1.0 / speed, kicks.size, kicks.count)
+
+    move(w, j, direction)
+    w.lookups.settling = 1  # an α that depends on this lookup's value jumps with it
+    probe(w, n, 0.0)
+    w.lookups.settling = 0
+    w.field.evaluate(SCRATCH_SLOT, t, step.z, 1.0 / speed, step.spare, 0)
+    w.rows.add(kicks.size, kicks.count, 1.0, step.spare, 0)
+
+    if w.field.carrying:
+        slot = time_slot(w, SCRATCH_SLOT, j)
+        w.field.drift(slot, j, step.z, step.k, 0, kicks.size, kicks.count)
+    kicks.piece[kicks.count] = n
+    kicks.lookup[kicks.count] = j
+    kicks.count += 1
+
+
+def unkick(w: Work, n: int) -> None:
+    """Transpose `kick_across`, for each jump at the start of step n."""
+    kicks = w.kicks
+    sweep = w.sweep
+    while kicks.undone > 0 and kicks.piece[kicks.undone - 1] == n:
+        kicks.undone -= 1
+        j = kicks.lookup[kicks.undone]
+        slot = first_slot(w, n)
+        if w.field.learning:
+            w.rows.clear(sweep.lam_z)
+            size, kick = kicks.size, kicks.undone
+            w.field.undrift(time_slot(w, slot, j), j, sweep.lam, 0, size, kick, sweep.lam_z)
+        if w.lookups.varying[j]:  # then α_j depends on the state, and on earlier lookups
+            unprobe(w, slot, n)

@@ -1,0 +1,136 @@
+"""Doses, events and neutral terms: their edges, and what refuses them. See also test_kinds.py."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import sympy
+import torch
+from pytest import approx
+from reference import leaf
+
+import nddekit as nk
+
+
+@nk.equation(inputs=["dose"])
+def bolus(t, C, dose, k=1.0, lag=0.0):
+    return dose(t - lag) - k * C(t)
+
+
+@nk.equation
+def ball(t, h, v, keep=0.5):
+    return v(t), -2 - (1 + keep) * v(t) * nk.crossing(-h(t))
+
+
+@pytest.mark.parametrize("steps", [{}, {"method": "rk4", "dt": 0.03, "breakpoints": False}])
+def test_doses_at_both_ends_count_and_an_output_there_is_after_the_jump(steps):
+    doses = {"dose": nk.Impulses([2, 0, 1, 1, -1, 5], [4, 1, 1, 1, 9, 9])}
+    x = nk.solve(bolus(), 0.0, [0, 1, 2], inputs=doses, **steps).x.flatten()
+    assert x.tolist() == approx([1, 2 + 1 / math.e, 4 + 2 / math.e + math.exp(-2)])
+
+
+def test_gradients_reach_the_amounts_in_a_batch(gradient):
+    amounts = leaf([[1.0, 2.0], [3.0, 4.0]])
+    model = bolus(lag=[0.25, 0.5])
+    doses = {"dose": nk.Impulses([0, 1], amounts)}
+    x = nk.solve(model, 0.0, [0, 2], inputs=doses, gradient=gradient).x[-1]
+    x.sum().backward()
+    decay = np.exp([[-1.75, -1.5], [-0.75, -0.5]])
+    assert amounts.grad.numpy() == approx(decay)
+    assert model.lag.grad.tolist() == approx(x.flatten().tolist())
+
+
+def test_a_coefficient_that_depends_on_time_and_the_state():
+    model = nk.equation(inputs=["cull"])(lambda t, x, cull, lag=1.0: 1 - t * x(t) * cull(t - lag))(
+        lag=0.25
+    )
+    x = nk.solve(model, 1.0, [0, 2], inputs={"cull": nk.Impulses([0])}).x[-1]
+    x.backward()  # x(2) = 3 - lag (1 + lag)
+    assert [x.item(), model.lag.grad.item()] == approx([3 - 0.3125, -1.5])
+
+
+def test_a_year_of_daily_doses_costs_the_same_each_day():
+    def solved(days):
+        return nk.solve(bolus(), 0.0, [0, days - 0.5], inputs={"dose": nk.Impulses(range(days))})
+
+    year = solved(365)
+    assert year.x[-1].item() == approx(math.exp(-0.5) / (1 - 1 / math.e))
+    assert year.steps < 11 * solved(36).steps
+
+
+def test_a_dose_can_set_off_an_event():
+    @nk.equation(inputs=["dose"])
+    def overflow(t, level, spilt, dose, lag=0.5):
+        spill = level(t) * nk.crossing(level(t) - 1)
+        return dose(t - lag) - spill, spill - spilt(t)
+
+    model = overflow()
+    solution = nk.solve(model, 0.0, [0, 3], inputs={"dose": nk.Impulses([0, 1], 0.75)})
+    solution.x[-1, 1].backward()
+    assert solution.events.tolist() == approx([1.5])
+    assert solution.x[-1].tolist() == approx([0, 1.5 * math.exp(-1.5)])
+    assert model.lag.grad.item() == approx(1.5 * math.exp(-1.5))
+
+
+def test_a_ball_bounces_and_then_chatters():
+    assert nk.solve(ball(), [1.0, 0.0], [0, 2.8]).events.tolist() == approx([1, 2, 2.5, 2.75])
+    with pytest.raises(nk.SolveError, match=r"crossing\(-h\(t\)\) happens again and again") as end:
+        nk.solve(ball(), [1.0, 0.0], [0, 4])
+    assert end.value.time == approx(3, abs=1e-5)
+
+
+def test_an_array_of_events():
+    clocks = nk.equation(
+        lambda t, x: np.array([1, 2]) - x(t) * nk.crossing(x(t) - 1), shapes={"x": 2}
+    )
+    assert nk.solve(clocks(), 0.0, [0, 1.2]).x[-1].tolist() == approx([0.2, 0.4])
+
+
+@pytest.mark.parametrize("split", [1.0, 1.5])
+def test_continuing_across_doses(split):
+    echo = nk.equation(inputs=["dose"])(lambda t, x, y, dose, k=1.0: (dose(t), k * x(t - 1.2)))()
+    doses = {"dose": nk.Impulses([0.5, 1])}
+    first = nk.solve(echo, 0.0, [0, split], inputs=doses)
+    rest = nk.solve(echo, copy.deepcopy(first), [split, 3], inputs=doses)
+    assert rest.x[-1].tolist() == approx([2, 1.3 + 0.8])
+    with pytest.raises(NotImplementedError, match="whole span in one call"):
+        nk.solve(echo, first, [split, 3], inputs=doses).x.sum().backward()
+
+
+def test_a_neutral_term_at_a_time_that_depends_on_the_state():
+    s = sympy.Symbol("s")
+    model = nk.equation(lambda t, x: x(s).diff(s).subs(s, t - 1 - x(t) ** 2 / 100) * math.e)()
+    exact = nk.equation(lambda t, x: np.exp(t - x(t) ** 2 / 100))()  # while it reads the history
+    assert nk.solve(model, torch.exp, [0, 1]).x[-1].item() == approx(
+        nk.solve(exact, 1.0, [0, 1]).x[-1].item()
+    )
+
+
+def test_impulses_must_enter_linearly():
+    with pytest.raises(ValueError, match=r"crossing\(x\(t\)\) is an impulse"):
+        nk.equation(lambda t, x: np.tanh(nk.crossing(x(t))))
+    model = nk.equation(inputs=["u"])(lambda t, x, u: np.maximum(u(t - 1), 0))()
+    with pytest.raises(ValueError, match=r"u\(t - 1\) is an impulse"):
+        nk.solve(model, 0.0, [0, 2], inputs={"u": nk.Impulses([0])})
+
+
+def test_the_present_slope_is_refused():
+    with pytest.raises(ValueError, match="only slopes in the past"):
+        nk.equation(lambda t, x: -x(t).diff(t) / 2)
+
+
+@pytest.mark.parametrize(
+    ("body", "text", "latex"),
+    [
+        (lambda t, x: 1 - nk.crossing(x(t) - 1), "crossing(x(t) - 1)", r"\delta_{\uparrow}"),
+        (lambda t, x: x(t - 1).diff(t) ** 2, "x'(t - 1)", r"\dot{x}"),
+    ],
+)
+def test_what_cannot_take_a_term_names_it(body, text, latex):
+    model = copy.deepcopy(nk.equation(body)())
+    assert latex in model._repr_latex_()
+    for call in (nk.stability.roots, nk.adjoint_equation):
+        with pytest.raises(ValueError, match="cannot take the term") as caught:
+            call(model)
+        assert text in str(caught.value)
