@@ -34,6 +34,7 @@ def exercise_2(slope_in_tau: object) -> Verdict:
         probe=lambda f: f(tau),
         hint="Make the delay a tensor with requires_grad=True, and solve up to T = 2.",
         tol=0.01,
+        seconds=5,
     )
 
 
