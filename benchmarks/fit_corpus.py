@@ -80,6 +80,7 @@ class HardFit:
         data = self.data(seed)
         t = [self.t] * len(data) if isinstance(data, list) else self.t
         options = {"history": self.history, **self.options, **more}
+        options["process_noise"] = "auto" if self.chaotic else False
         return nk.fit(self.truth.equation(**start), t, data, seed=seed, **options)
 
     def guess(self, seed: int) -> dict[str, float]:
@@ -108,7 +109,7 @@ def reference(case: HardFit, seed: int) -> float:
     if "individual" in case.options:
         x = nk.solve(case.truth, case.history, case.t).x.detach().numpy()[..., 0]
         return float(np.sqrt(np.mean((x.T - case.data(seed)) ** 2)))
-    return case.fit(case.truth.numbers(), seed, search="local").rms
+    return case.fit(case.truth.numbers(), seed, search="local", history=case.history).rms
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +184,7 @@ SEARCHES = {
     "no bands": without("box.Box.band", lambda box, z, q, count: np.zeros(len(z), int)),
     "no jiggle": without("strategy.jiggled", lambda box, z, rng: z[None]),
     "no doubling": without("strategy._least_effort", lambda left, white: 1),
-    "no segments": without("calls.try_segments", None),
+    "no segments": without("kalman.choice.try_segments", None),
     "no one by one": without("strategy.one_by_one", lambda likelihood, box, z, rng: z[None]),
 }
 

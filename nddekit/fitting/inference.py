@@ -18,6 +18,9 @@ from .strategy import Found
 LEVEL = 0.95  # of everything in the report
 NEARLY_LINEAR = 0.01  # errors below this share of each parameter's size need no profile
 HOPELESS = 50  # allowances, past which a p-value is far below any that is reported
+# Two delays differ if they are several standard errors apart. But as a share of their size, the
+# first difference is too small to matter, and the second is too large to pass over.
+APART = (0.02, 0.3)
 TWIN_ERRORS = 10  # standard errors, past which a value belongs to another solution
 SOLVER_ERROR = 1e-9  # of the loss, for each measurement
 # A delay is beyond doubt when it lies so many standard errors from none, in a fit that leaves so
@@ -150,8 +153,9 @@ class Inference:
     @cached_property
     def rivals(self) -> list[np.ndarray]:
         """Other minima, at clearly different delays, that the data do not reject."""
-        delays = [q for q in self.box.delays if self.stderr[q] < np.inf]
-        apart = np.maximum(3 * self.stderr[delays], 0.02 * np.abs(self.best[delays]))
+        delays = [q for q in self.box.delays if not self.vague(q, self.stderr[q])]
+        reach = np.maximum(self.errors.quantile(LEVEL), 3) * self.stderr
+        apart = np.clip(reach, *np.outer(APART, abs(self.best)))[delays]
         limits = self.least + self.allowance()[delays]
         kept = [self.best]
         for z, loss in zip(*self.pool, strict=True):
