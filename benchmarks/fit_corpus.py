@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 import sympy
+import torch
 
 import nddekit as nk
 from nddekit import systems
@@ -123,6 +124,15 @@ class RealFit(HardFit):
         return self.values
 
 
+class RivalFit(HardFit):
+    """sin t solves x' = -a x(t - τ) at every τ = (k + 1/2) π. Five must be found."""
+
+    def succeeds(self, seed: int) -> bool:
+        result = self.fit(self.guess(seed), seed)
+        found = [params["tau"] / np.pi - 0.5 for params in [result.params, *result.rivals]]
+        return {round(k) for k in found} >= set(range(5))
+
+
 def real_fits() -> list[HardFit]:
     if nk.datasets.missing():
         print("The real records are left out. Fetch them with nk.datasets.download().")
@@ -164,6 +174,13 @@ CORPUS = [
     HardFit("all of Mackey-Glass", systems.mackey_glass(), 1.2, span(400, 201)),
     HardFit("two delays", two_loops(), 1.0, span(60, 201)),
     HardFit("dead time", plant(), 0.0, span(120, 241), {"inputs": {"u": SWITCHING}}),
+    RivalFit(
+        "rivals",
+        systems.decay(a=0.0, b=-1.0, tau=np.pi / 2),
+        torch.sin,
+        span(10, 101),
+        {"fixed": ["a"], "bounds": {"tau": (0.1, 15.5)}},
+    ),
     HardFit(
         "subjects",
         systems.logistic(tau=[0.6, 1.0, 1.4, 1.8, 2.2, 2.6]),
@@ -182,7 +199,6 @@ SEARCHES = {
     "whole": nullcontext,
     "no horizon": without("search.horizons", lambda setup: [1.0]),
     "no bands": without("box.Box.band", lambda box, z, q, count: np.zeros(len(z), int)),
-    "no jiggle": without("strategy.jiggled", lambda box, z, rng: z[None]),
     "no doubling": without("strategy._least_effort", lambda left, white: 1),
     "no segments": without("kalman.choice.try_segments", None),
     "no one by one": without("strategy.one_by_one", lambda likelihood, box, z, rng: z[None]),

@@ -144,9 +144,10 @@ class Observer:
         pace: float,
     ) -> np.ndarray:
         """The columns (B, n, lanes, k) at n times, for the parameters `values` (B, lanes, N)."""
-        if None not in self.direct:
+        states = [state for state in self.direct if state is not None]
+        if len(states) == len(self.direct):
             x = solve(slice(None), times)
-            return x if self.direct == list(range(x.shape[-1])) else x[..., self.direct]
+            return x if states == list(range(x.shape[-1])) else x[..., states]
 
         def read(members: slice, when: np.ndarray) -> np.ndarray:
             return self._with_inputs(solve(members, when), when, inputs)

@@ -103,11 +103,11 @@ class ShapedHistory(History):
         self, values: np.ndarray, index: Mapping[str, int], t0: float, reach: float, rtol: float
     ) -> Past:
         own = np.zeros((*values.shape[:2], len(self.starts)))
-        for k, (name, start) in enumerate(self.starts.items()):
+        for k, (name, default) in enumerate(self.starts.items()):
             if name in index:
                 own[:, :, k] = values[:, :, index[name]]
             else:
-                own[:, 0, k] = start
+                own[:, 0, k] = default
         centre = own[:, :1]
         moving = np.flatnonzero(own[0, 1:].any(axis=0))
         sizes = abs(centre) + 0.01 * np.abs([start or 1 for start in self.starts.values()])
@@ -131,9 +131,8 @@ class ShapedHistory(History):
         middles = torch.from_numpy((knots[:-1] + knots[1:]) / 2)
         undefined = ~np.isfinite(as_array(self._at(centre, t0, middles)))
         coef = np.where(undefined[:, None], np.nan, coef)
-        start = with_lanes(
-            as_array(self._at(points, t0, torch.tensor([t0], dtype=torch.float64)))[0]
-        )
+        at_t0 = self._at(points, t0, torch.tensor([t0], dtype=torch.float64))
+        start = with_lanes(as_array(at_t0)[0])
         start[too_rough] = np.nan
         sampled.table[0, EARLIEST] = t0 - reach * (1 + 1e-9)
         return sampled._replace(coef=coef).jumping_to(start)

@@ -22,7 +22,6 @@ MOST_WIDENINGS = 3
 MOST_RETUNINGS = 8
 PLAUSIBLE = 6  # a rise of the loss, in variances of one measurement, that data seldom reject
 EXACT = 1e-7  # a share of the data's variance that leaves nothing to explain
-JIGGLE = 0.03  # in the search coordinates
 
 
 class Found(NamedTuple):
@@ -91,8 +90,6 @@ def minima(
             continue
         fine = likelihood.accurate_near(rough.z[0])
         found = converge(fine, box, contenders(likelihood, rough))
-        if len(pool.z):
-            found = found.joined(converge(fine, box, jiggled(box, pool.z[0], rng), steps=10))
         pool = thin(pool.joined(found), box, KEPT, rng)
         if not len(pool.z):
             continue
@@ -132,11 +129,6 @@ def contenders(likelihood: Likelihood, rough: Pool) -> np.ndarray:
     solver_error = 1e-3 * min(count, 400)
     close = rough.loss < slack * rough.loss[0] + solver_error
     return rough.z[close][:10]
-
-
-def jiggled(box: Box, z: np.ndarray, rng: Generator) -> np.ndarray:
-    """Starts close by z. The corners of an input put small dents in a valley's floor."""
-    return box.unsquash(box.squash(z) + rng.normal(0, JIGGLE, (4, len(z))))
 
 
 def one_by_one(likelihood: Likelihood, box: Box, z: np.ndarray, rng: Generator) -> np.ndarray:
