@@ -23,7 +23,7 @@ from . import tuning
 from .filtered import FilteredNoise
 from .posing import obstacle, pose_filter, positive_states
 from .ridges import steadied
-from .tuning import EVIDENCE, Fitted
+from .tuning import CONTENDING, EVIDENCE, Fitted
 
 # Shorter records cannot tell one noise from another.
 LEAST_SERIES = 15  # samples in the longest series
@@ -34,8 +34,10 @@ GOOD_FIT = 0.1  # least squares that leave less of the variance have found the r
 # Residuals that remember this many samples and this share of the record may be a drift. A fit
 # absorbs the slowest part of a drift, so their own errors would be too small.
 LONG_MEMORY, LONG_SHARE = 10, 1 / 25
-POOR_FIT = 0.3  # nor are correlated residuals that hold this share of the variance a meter's error
-BENEFIT_OF_DOUBT = 10  # in those two cases, the filter may have so much more deviance and still win
+# The lead in deviance that the filter needs, by the share of the variance in correlated residuals.
+# The larger they are, the less a meter can be to blame, and the worse it is to miss process noise.
+SHARES = (0.03, 0.1, 0.3)
+LEADS = (EVIDENCE, 0, -10)
 CHAOS_MARGIN = 1e-3  # the least process noise in one pace, over the variance of an innovation
 
 
@@ -179,7 +181,7 @@ class Contest:
         left = min(left, mended.loss[0] / likelihood.exact.count)
         if mended.loss[0] < 0.99 * pool.loss[0]:
             plain = min(plain, self.judge(mended.z[0]), key=lambda rival: rival.deviance)
-        needed = -BENEFIT_OF_DOUBT if plain.slow or left > POOR_FIT else EVIDENCE
+        needed = LEADS[-1] if plain.slow else np.interp(left, SHARES, LEADS)
         if plain.correlated and plain.deviance - self.deviance(found) > needed:
             return Found(*found)
         return mended.z
@@ -257,7 +259,11 @@ class Contest:
             found = tuning.search(self.pose(first), starts, rng)
         if not len(found.pool.z):
             return found
+        searched = found
         for logged in others:
             tried = self.nearby(self.pose(logged), np.vstack([found.pool.z[:1, :own], starts[:1]]))
             found = tried if tried.gain(found) > EVIDENCE else found
-        return tuning.with_drifts(tuning.with_moving_past(found))
+        found = tuning.with_drifts(tuning.with_moving_past(found))
+        if not self.local and found.gain(searched) > CONTENDING:  # so other valleys may now be best
+            return tuning.searched_again(found, rng)
+        return found

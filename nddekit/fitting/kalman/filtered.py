@@ -48,6 +48,12 @@ class FilteredNoise(Likelihood):
         setup = replace(self.setup, parameters=self.setup.parameters.adding(*more))
         return replace(self, setup=setup, sources=(*self.sources, made))
 
+    def centred(self, z: np.ndarray) -> "FilteredNoise":
+        """With the noise of the trial z as the start of any further search."""
+        fitted = dict(zip(self.setup.parameters.free, z.tolist(), strict=True))
+        members = [replace(p, value=fitted[p]) if p.nuisance else p for p in self.setup.parameters]
+        return self.on(replace(self.setup, parameters=Parameters(tuple(members))))
+
     def with_least_process(self, least: float) -> "FilteredNoise":
         """With a lower bound on the parameter of every process noise."""
         symbols = {made.symbol for made in self.sources if made.kind == sources.PROCESS}

@@ -76,7 +76,8 @@ def _sizes(likelihood: "FilteredNoise", z: np.ndarray) -> Iterator[str]:
             subject += setup.observer.labels[made.which]
 
         if made.kind == PROCESS:
-            yield f"process noise of {size} {per_time} in {subject}"
+            amount = f"process noise of {size} {per_time}" if value else "no white process noise"
+            yield f"{amount} in {subject}"
         elif made.kind == MEASUREMENT:
             yield f"measurement noise of {size} in {subject}"
         elif made.kind == EXCESS and value:
@@ -88,7 +89,7 @@ def _sizes(likelihood: "FilteredNoise", z: np.ndarray) -> Iterator[str]:
                 drift += f", which fades in {digits(sizes[MEMORY], 2)} {unit or 'time units'}"
             yield drift
     if setup.absolute or likelihood.counts:
-        yield "that is besides " + ("Poisson's scatter" if likelihood.counts else "the given sigma")
+        yield "all besides " + ("Poisson's scatter" if likelihood.counts else "the given sigma")
 
 
 def _needs(likelihood: "FilteredNoise", z: np.ndarray, kinds: tuple[str, ...]) -> bool:

@@ -66,8 +66,9 @@ def to_scale(likelihood: FilteredNoise, z: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         _, innovations, variances = likelihood.exact.outputs(z).swapaxes(0, 1)
         factor = np.nan_to_num(np.mean(innovations**2 / variances, axis=1), nan=1.0)
-    nuisance = np.array([p.nuisance for p in likelihood.setup.parameters.free])
-    return np.where(nuisance, z * factor[:, None], z)
+    symbols = {made.symbol for made in likelihood.sources if made.kind != MEMORY}
+    variance = np.array([p.symbol in symbols for p in likelihood.setup.parameters.free])
+    return np.where(variance, z * factor[:, None], z)
 
 
 def with_first_noise(likelihood: FilteredNoise, z: np.ndarray) -> np.ndarray:
@@ -77,7 +78,12 @@ def with_first_noise(likelihood: FilteredNoise, z: np.ndarray) -> np.ndarray:
     return box.clip(np.hstack([z[:, :own], np.tile(box.start[own:], (len(z), 1))]))
 
 
-def search(likelihood: FilteredNoise, starts: np.ndarray, rng: Generator) -> Fitted:
+def search(
+    likelihood: FilteredNoise,
+    starts: np.ndarray,
+    rng: Generator,
+    efforts: tuple[int, ...] = EFFORTS,
+) -> Fitted:
     """The global search. One round is enough for a simple model that leaves white innovations."""
     setup, box = likelihood.setup, likelihood.setup.box
     measured = np.array([p.measured for p in box.parameters])
@@ -88,7 +94,7 @@ def search(likelihood: FilteredNoise, starts: np.ndarray, rng: Generator) -> Fit
     simple = setup.fully_measured and len(box.delays) <= 1 and lag_range < 10
 
     found = Fitted(likelihood, Pool(starts[:0], np.zeros(0)))
-    for effort in progress(EFFORTS, "searching"):
+    for effort in progress(efforts, "searching"):
         rough = sweep(likelihood, searched, starts, effort, rng)
         rows = likelihood.objective(effort=effort).count
         close = rough.loss < rough.loss.min(initial=np.inf) * np.exp(CONTENDING / rows)
@@ -101,6 +107,13 @@ def search(likelihood: FilteredNoise, starts: np.ndarray, rng: Generator) -> Fit
         if (simple and likelihood.misfit(found.best)[1]) or found.gain(before) < 1:
             break
     return Fitted(likelihood, thin(found.pool, box, FINALISTS, rng))
+
+
+def searched_again(found: Fitted, rng: Generator) -> Fitted:
+    """With one more round of the search, under the noise that has now been found."""
+    likelihood = found.likelihood.centred(found.best)
+    more = search(likelihood, found.pool.z[:1], rng, efforts=(1,))
+    return Fitted(likelihood, found.pool.joined(more.pool).best())
 
 
 def _apart(likelihood: FilteredNoise, z: np.ndarray, known: np.ndarray) -> np.ndarray:
