@@ -31,7 +31,7 @@ _DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:
 def _compiled() -> Callable[..., None]:
     """`recursion.run`, which is compiled or loaded from the disk when it is first called."""
     recursion.run.__qualname__ = f"run_{_DIGEST}"
-    return cached(recursion.run, None, nogil=True, fastmath={"reassoc", "contract", "arcp"})
+    return cached(recursion.run, None, nogil=True)
 
 
 def _pieces(series: Series) -> np.ndarray:
