@@ -12,10 +12,13 @@ REAL_FORM = (
 )
 
 
+_PLAIN = {float, int}
+
+
 def as_array(value: object, name: str = "The value") -> np.ndarray:
     """A float64 copy on the host. What is masked, None or pandas' NA becomes NaN."""
     if _holds_tensor(value):
-        return as_tensor(value, name).numpy(force=True).astype(np.float64, order="C")
+        return _on_host(as_tensor(value, name))
     array = np.asarray(value)
     if array.dtype.kind in "OU" and array.ndim:
         from pandas import isna
@@ -30,7 +33,7 @@ def as_array(value: object, name: str = "The value") -> np.ndarray:
         fix = " Turn dates into, say, days since the first." if array.dtype.kind in "mM" else ""
         raise TypeError(f"{name} must hold real numbers, but it is {value!r:.60}.{fix}")
     array = array.astype(np.float64, order="C")
-    if np.ma.isMaskedArray(value):
+    if isinstance(value, np.ndarray) and np.ma.isMaskedArray(value):
         array[np.ma.getmaskarray(value)] = np.nan
     return array
 
@@ -53,9 +56,13 @@ def as_numbers(value: object, name: str) -> np.ndarray | Tensor:
     return as_tensor(value, name) if _holds_tensor(value) else as_array(value, name)
 
 
+def _on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True).astype(np.float64, order="C")
+
+
 def _holds_tensor(value: object) -> bool:
     if isinstance(value, (list, tuple)):
-        return any(map(_holds_tensor, value))
+        return not _PLAIN.issuperset(map(type, value)) and any(map(_holds_tensor, value))
     return isinstance(value, Tensor)
 
 
@@ -74,19 +81,24 @@ def attach(module: nn.Module, name: str, value: object) -> None:
 
 def as_times(value: object, name: str, least: int) -> np.ndarray:
     """Finite times that increase, as a float64 array."""
-    if _holds_tensor(value) and as_tensor(value, name).requires_grad and torch.is_grad_enabled():
+    times = as_numbers(value, name)
+    if isinstance(times, Tensor) and times.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires a gradient, which is not supported. Detach it, and use solution(s) "
             "for derivatives in the time s."
         )
-    times = as_array(value, name)
+    if isinstance(times, Tensor):
+        times = _on_host(times)
     if times.ndim != 1 or len(times) < least:
         raise ValueError(
             f"{name} must be a 1-D sequence of {least} or more times, not of shape {times.shape}."
         )
     # Every solve passes here. Times that rise hold no NaN, so only their ends can be infinite.
     rising = times[1:] > times[:-1]
-    if np.count_nonzero(rising) < len(rising) or not -np.inf < times[0] <= times[-1] < np.inf:
+    if (
+        np.count_nonzero(rising) < len(rising)
+        or not -np.inf < times.item(0) <= times.item(-1) < np.inf
+    ):
         if not np.isfinite(times).all():
             raise ValueError(f"{name} must be finite times, but it holds NaN or infinity.")
         i = int(np.argmin(rising))

@@ -243,9 +243,9 @@ def allow_for_rounding(w: Work) -> bool:
     tolerance = w.tolerance
     if not (w.options.own_scales and 1 < w.step.misfit < math.inf):
         return False
-    shared = w.options.floor * tolerance.largest
     found = False
     for i in w.rows.entries():
+        shared = w.options.floor * (tolerance.largest + tolerance.expected[i])
         error = abs(w.step.error[0, i])
         noisy = (error > allowance(w, i)) & (error < shared)
         if w.rows.worst(noisy):

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from nddekit.arrays import as_array
+from nddekit.arrays import as_array, as_tensor
 from nddekit.engine.mesh import (
     COLUMNS,
     DETAIL,
@@ -116,7 +116,9 @@ class Past(NamedTuple):
 
     def tensors(self) -> "Past":
         """The same past as tensors."""
-        return Past(self.table, torch.as_tensor(self.coef), torch.as_tensor(self.start))
+        if isinstance(self.start, Tensor) and isinstance(self.coef, Tensor):
+            return self
+        return Past(self.table, as_tensor(self.coef, "coef"), as_tensor(self.start, "start"))
 
     def detached(self) -> "Past":
         """A copy as tensors, outside autograd's graph."""

@@ -318,7 +318,7 @@ def _for_every_state(value: Array, states: int) -> Array:
     """The same numbers along a new last axis."""
     if isinstance(value, Tensor):
         return value[..., None].expand(*value.shape, states)
-    return value[..., None].repeat(states, -1)
+    return value[..., None] if states == 1 else value[..., None].repeat(states, -1)
 
 
 def _plain(value: Array) -> np.ndarray:

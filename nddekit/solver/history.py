@@ -1,6 +1,7 @@
 """Turning every kind of history into piecewise polynomials that gradients flow back through."""
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +46,7 @@ class History:
         self.sampled: Past | None = None
         self.reach = -1.0  # how far back `sampled` goes
         if not callable(given):
-            self.sampled = Past.constant(finite(given, "The history"), t0)
+            self.sampled = _constant(given, t0)
             self.reach = math.inf
         elif isinstance(given, Series):
             self.source = copy.copy(given)
@@ -162,6 +163,20 @@ class _JumpingPast(torch.autograd.Function):
         return cotangent
 
 
+def _constant(state: Any, t0: float) -> Past:
+    """A constant history. Plain numbers are remembered, as a loop gives the same ones each time."""
+    if isinstance(state, float | int):
+        return _remembered(state, t0)
+    if isinstance(state, list | tuple) and {float, int}.issuperset(map(type, state)):
+        return _remembered(tuple(state), t0)
+    return Past.constant(finite(state, "The history"), t0)
+
+
+@functools.lru_cache(maxsize=16)
+def _remembered(state: float | tuple[float, ...], t0: float) -> Past:
+    return Past.constant(finite(state, "The history"), t0)
+
+
 def finite(value: Any, name: str) -> np.ndarray | Tensor:
     """A copy of a state that must be finite: a tensor if it holds any, and else an array."""
     state = as_numbers(value, name)
@@ -169,7 +184,7 @@ def finite(value: Any, name: str) -> np.ndarray | Tensor:
         state = state.clone()
         sound = bool(state.isfinite().all())
     else:
-        sound = all(map(math.isfinite, state.flat)) if state.size < 10 else np.isfinite(state).all()
+        sound = np.count_nonzero(np.isfinite(state)) == state.size
     if not sound:
         raise ValueError(f"{name} must be finite at the start, but it holds NaN or infinity.")
     return state

@@ -64,15 +64,19 @@ def pack(
     `params` is (*batch, p), and the past's states are (*batch, column). Each may lack batch axes.
     """
     table, coef = inputs
-    shapes = params.shape[:-1], coef.shape[2:], past.coef.shape[2:-1], past.start.shape[:-1]
-    shape = broadcast(shapes, max(params.shape[-1], past.start.shape[-1])) if any(shapes) else ()
+    coef = coef[..., None]
+    if params.ndim == past.start.ndim == 1 and coef.ndim == past.coef.ndim == 3:  # no batch
+        flat = params[None], table, coef[:, :, None], past.table, past.coef[:, :, None]
+        return Problem(settings, *span, stops, *flat, past.start[None]), ()
+    shapes = params.shape[:-1], coef.shape[2:-1], past.coef.shape[2:-1], past.start.shape[:-1]
+    shape = broadcast(shapes, max(params.shape[-1], past.start.shape[-1]))
     problem = Problem(
         settings,
         *span,
         stops,
         _flat(params, 0, shape),
         table,
-        _flat(coef[..., None], 2, shape),
+        _flat(coef, 2, shape),
         past.table,
         _flat(past.coef, 2, shape),
         _flat(past.start, 0, shape),
@@ -85,7 +89,7 @@ def _flat(array: Array, lead: int, shape: Sequence[int]) -> Array:
     front = array.shape[:lead]
     batch = array.shape[lead:-1]
     columns = array.shape[-1]
-    if not batch or math.prod(batch) == 1:
+    if math.prod(batch) == 1:
         return array.reshape(*front, 1, columns)
     aligned = array.reshape(*front, *[1] * (len(shape) - len(batch)), *batch, columns)
     flat = (*front, math.prod(shape), columns)
@@ -103,6 +107,8 @@ def unpack(gradient: np.ndarray, shape: Sequence[int], wanted: Sequence[int]) ->
 
 def input_pieces(equation: Equation, inputs: Mapping[str, Series | Impulses] | None) -> Inputs:
     """The pieces of every source but the state."""
+    if not inputs and len(equation.lowered.sources) == 1:
+        return NO_INPUTS
     inputs = split_inputs(inputs, equation.shapes) if inputs else {}
     if len(inputs) != len(equation.inputs) or not all(name in inputs for name in equation.inputs):
         raise ValueError(

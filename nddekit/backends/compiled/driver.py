@@ -4,6 +4,8 @@ import functools
 import itertools
 import math
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -70,7 +72,9 @@ class Program:
     job_start: np.ndarray
     entries: np.ndarray
     gauge_kinds: list[int]
-    idle: dict[tuple[str, int, bool], list["Workspace"]] = field(default_factory=dict)
+    idle: dict[tuple[str, int, bool], list["Workspace"]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
 
 
 class Workspace(Memory):
@@ -93,6 +97,8 @@ class Workspace(Memory):
         room = max(int(memory / (_bytes(all_sizes(2)) - _bytes(all_sizes(1)))), LEAST_ROOM)
         pieces = given + lookups + room + 4
         super().__init__(all_sizes(pieces))
+        self.program = weakref.proxy(program)
+        self.kind = method, lanes, taped
         self.pushed = False
         self.memory = memory
         self.given = given
@@ -133,6 +139,11 @@ class Workspace(Memory):
             piece = piece[(impulse != NO_IMPULSE) & (self.arrays["lookups", "event"][lookup] != 0)]
         return self.arrays["mesh", "left"][piece]
 
+    def release(self) -> None:
+        """Offer it to the next solve, unless it is too large to keep."""
+        if self.memory == SMALL_MEMORY:
+            self.program.idle[self.kind].append(self)
+
     def push_events(self, pushes: np.ndarray) -> None:
         """Say how the loss depends on the events' times. If they do not fit, nor will the solve."""
         kept = pushes[: len(self.arrays["jumps", "pushes"])]
@@ -169,7 +180,7 @@ class Batch:
         arguments = (*self.problem[1:], times, values, report, gradients)
         w = self._workspace(job)
         done = kernel()(w.address, job, 0, size, BUDGET, *arguments)
-        self._idle(job).append(w)
+        w.release()
         if done < size:
             self._spread(job, range(done, size, max(done, 1)), arguments)
         return report
@@ -202,27 +213,20 @@ class Batch:
             jumps=w.jump_times(events_only=False),
             lam=w.arrays["sweep", "trace"][steps].copy(),
         )
-        if w.memory == SMALL_MEMORY:
-            self._idle(job).append(w)
+        w.release()
         return found
-
-    def _lanes(self) -> int:
-        return 1 if self.seeds is None else 1 + len(self.seeds)
-
-    def _idle(self, job: int) -> list[Workspace]:
-        key = self.problem.settings.method, self._lanes(), job == DIFFERENTIATE
-        return self.program.idle.setdefault(key, [])
 
     def _workspace(self, job: int, memory: float = SMALL_MEMORY) -> Workspace:
         """Memory that is set up for this batch, and that no other thread holds."""
         problem = self.problem
         given = len(problem.input_table) + len(problem.history_table) + len(problem.stops)
+        lanes = 1 if self.seeds is None else 1 + len(self.seeds)
+        kind = problem.settings.method, lanes, job == DIFFERENTIATE
         try:
-            w = self._idle(job).pop() if memory == SMALL_MEMORY else None
+            w = self.program.idle[kind].pop() if memory == SMALL_MEMORY else None
         except IndexError:
             w = None
         if w is None or w.given < given:
-            kind = problem.settings.method, self._lanes(), job == DIFFERENTIATE
             w = Workspace(self.program, *kind, 2 * given, memory)
         if w.settings is not problem.settings:
             w.apply(problem.settings)
@@ -267,4 +271,5 @@ class Batch:
                 raise
         for future in futures:
             future.result()
-        self._idle(job).extend(w for w in spaces if w.memory == SMALL_MEMORY)
+        for w in spaces:
+            w.release()
