@@ -198,7 +198,6 @@ def without(name: str, stand_in: object) -> Callable:
 SEARCHES = {
     "whole": nullcontext,
     "no horizon": without("search.horizons", lambda setup: [1.0]),
-    "no bands": without("box.Box.band", lambda box, z, q, count: np.zeros(len(z), int)),
     "no doubling": without("strategy._least_effort", lambda left, white: 1),
     "no segments": without("kalman.choice.try_segments", None),
     "no one by one": without("strategy.one_by_one", lambda likelihood, box, z, rng: z[None]),

@@ -2,7 +2,7 @@
 
 On a short stretch the loss has few, wide minima, and on a long one many narrow ones. So a
 population is fitted to the opening of the record, then thinned, topped up with fresh draws and
-fitted to more of it. The best of each range of delays always survives, which keeps rivals in view.
+fitted to more of it. Only one trial of each valley survives, which keeps rivals in view.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,6 @@ LEAST_AFTER_FAILURE = 1e-5
 IDLE_CURVATURE = 100
 CONVERGED = 3e-4  # a fall of the loss, in units of one measurement's share, that ends a descent
 
-BANDS = 12  # ranges of the delay, each of which keeps its best trial
 CELLS = 30  # to a unit of the search coordinate: trials in the same cell count as one
 GROWTH = 2.5  # of the fitted stretch, from one horizon to the next
 IN_STEP = 60  # paces: about as far as a random start can keep in step with the data
@@ -136,19 +135,11 @@ def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
 
 
 def thin(pool: Pool, box: Box, count: int, rng: Generator) -> Pool:
-    """Keep `count` distinct members: the best overall, and the best in each range of a delay."""
+    """Keep the best `count` distinct members."""
     pool = pool.best()
     cell_hash = np.round(box.squash(pool.z) * CELLS) @ rng.random(pool.z.shape[1])
-    pool = pool.take(np.sort(np.unique(cell_hash, return_index=True)[1]))
-    rank = np.arange(len(pool.z))
-    priority = rank.astype(float)
-    if len(box.delays):
-        band = box.band(pool.z, rng.choice(box.delays), BANDS)
-        place_in_band = np.cumsum(band[:, None] == np.arange(BANDS), axis=0)[rank, band]
-        # The winner of each band goes just behind the best few overall. Rank breaks the ties.
-        as_winner = (place_in_band - 0.7) * BANDS + rank / max(len(rank), 1)
-        priority = np.minimum(priority, as_winner)
-    return pool.take(np.sort(np.argsort(priority)[:count]))
+    first_in_cell = np.unique(cell_hash, return_index=True)[1]
+    return pool.take(np.sort(first_in_cell)[:count])
 
 
 def horizons(setup: Setup) -> list[float]:
