@@ -18,7 +18,7 @@ _PLAIN = {float, int}
 def as_array(value: object, name: str = "The value") -> np.ndarray:
     """A float64 copy on the host. What is masked, None or pandas' NA becomes NaN."""
     if _holds_tensor(value):
-        return _on_host(as_tensor(value, name))
+        return _on_host(as_tensor(value.cpu() if isinstance(value, Tensor) else value, name))
     array = np.asarray(value)
     if array.dtype.kind in "OU" and array.ndim:
         from pandas import isna

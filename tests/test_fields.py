@@ -9,9 +9,9 @@ from reference import leaf
 from torch import nn
 
 import nddekit as nk
-from nddekit.solver import tensor_run
 
 RK4 = {"method": "rk4", "dt": 0.1}
+IMAGES = (4, 16, 16, 2)  # a state for which the sweep repeats the field's calls, to save memory
 
 
 class Net(nn.Module):
@@ -58,20 +58,36 @@ def test_one_member_cannot_hide_behind_the_others():
 
 @pytest.mark.parametrize("tau", [0.33, 0.03])
 @pytest.mark.parametrize("options", [RK4, {"method": "euler", "dt": 0.1}, {"rtol": 1e-9}])
-@pytest.mark.parametrize("kept", [1e9, 5e5, 0])
-def test_the_adjoint_equals_backprop(options, tau, kept, monkeypatch):
-    monkeypatch.setattr(tensor_run, "KEPT_BYTES", kept)
-    model, history = nk.DDE(Net().double(), tau), torch.randn(3, 2, dtype=torch.float64)
+@pytest.mark.parametrize("shape", [(3, 2), IMAGES])
+def test_the_adjoint_equals_backprop(options, tau, shape):
+    model, history = nk.DDE(Net().double(), tau), torch.randn(shape, dtype=torch.float64)
     expected = gradients(model, history, gradient="backprop", **options)
-    assert gradients(model, history, **options) == approx(
-        expected, abs=1e-9 if "dt" in options else 1e-6
-    )
+    error = (gradients(model, history, **options) - expected).abs().max()
+    assert error < (1e-11 if "dt" in options else 1e-7) * expected.abs().max()
+
+
+@pytest.mark.parametrize(("shape", "repeated"), [((3, 2), False), (IMAGES, True)])
+def test_only_large_graphs_are_made_again_by_the_sweep(shape, repeated):
+    net, calls = Net().double(), []
+    net.register_forward_hook(lambda *_: calls.append(None))
+    solution = nk.solve(nk.DDE(net, 0.3), torch.randn(shape).double(), [0, 1], **RK4)
+    calls.clear()
+    solution.x.sum().backward()
+    assert (len(calls) >= solution.evaluations) == repeated
+
+
+def test_a_relay_whose_graphs_are_made_again():
+    history, tau = torch.full((8, 32, 32), 0.5).double(), leaf(1.0)
+    x = nk.solve(
+        nk.DDE(lambda t, x, y: -x - y.mean().sign(), tau), history, [0, 2], method="rk4", dt=0.02
+    ).x
+    x[-1].mean().backward()
+    assert tau.grad.item() == approx(-3 * math.exp(-1), rel=1e-6)
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(8)])
-def test_random_and_stateful_fields(layer, monkeypatch):
-    monkeypatch.setattr(tensor_run, "KEPT_BYTES", 0)
-    model, history = nk.DDE(Net(layer).double(), 0.3), torch.randn(5, 2, dtype=torch.float64)
+def test_random_and_stateful_fields(layer):
+    model, history = nk.DDE(Net(layer).double(), 0.3), torch.randn(256, 8, 2, dtype=torch.float64)
     expected = gradients(model, history, gradient="backprop", **RK4)
     assert gradients(model, history, **RK4) == approx(expected, abs=1e-9)
 
@@ -81,10 +97,9 @@ def test_dropout_needs_fixed_steps():
         nk.solve(nk.DDE(Net(nn.Dropout()), 0.3), torch.ones(2), [0, 1])
 
 
-def test_a_field_that_changes_before_backward(monkeypatch):
-    monkeypatch.setattr(tensor_run, "KEPT_BYTES", 0)
+def test_a_field_that_changes_before_backward():
     a, scale = leaf(1.0), 1.0
-    x = nk.solve(nk.DDE(lambda t, x: -scale * a * x), 1.0, [0, 1], **RK4).x
+    x = nk.solve(nk.DDE(lambda t, x: -scale * a * x), torch.ones(8, 64, 64), [0, 1], **RK4).x
     scale = 2.0
     with pytest.raises(RuntimeError, match="changed since the solve"):
         x.sum().backward()
@@ -95,7 +110,9 @@ def test_a_tensor_that_is_first_used_late():
     late = u.exp()
     model = nk.DDE(lambda t, x: early if t < 0.97 else late)
     x = nk.solve(model, 0.0, [0, 3], method="euler", dt=0.25).x[-1]
-    assert [g.item() for g in torch.autograd.grad(x, [early, late, u])] == approx([1, 2, 2])
+    assert [g.item() for g in torch.autograd.grad(x, [early, late, u])] == approx(
+        [0.97, 2.03, 2.03]
+    )
 
 
 def test_a_tensor_and_its_ancestor_are_not_counted_twice():

@@ -1,6 +1,7 @@
 """Histories and inputs in the form that the engine reads: piecewise polynomials."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -70,8 +71,13 @@ def evaluate(table: np.ndarray, coef: Array, s: Array, sloping: bool = False) ->
         terms = list(coef.swapaxes(0, 1)[:, piece])
     if sloping:
         terms = [power * term / width.reshape(spread) for power, term in enumerate(terms)][1:]
-    value = terms.pop()
-    for term in reversed(terms):
+    return polynomial(terms, theta)
+
+
+def polynomial(terms: Sequence[Array], theta: Array) -> Array:
+    """terms[0] + terms[1] θ + terms[2] θ² + ..."""
+    value = terms[-1]
+    for term in reversed(terms[:-1]):
         value = value * theta + term
     return value
 

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from nddekit.arrays import as_array, as_tensor, as_times
 from nddekit.checks import require_known
-from nddekit.engine.mesh import LATEST, LEFT, LEVEL, OPENING, SMOOTH
+from nddekit.engine.mesh import LATEST, LEFT, LEVEL, OPENING, SMOOTH, WIDTH
 
-from .pieces import Past, evaluate, tabulate
+from .pieces import Past, evaluate, polynomial, tabulate
 
 LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample
+END_SLACK = 1e-12  # of the times' size: a time that is this far past the end has only been rounded
 
 
 class Series:
@@ -36,6 +37,8 @@ class Series:
     [0.0, 1.0, 1.0]
     """
 
+    _kept: tuple[Tensor, tuple[Tensor, Tensor, Tensor]] | None = None
+
     def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
         require_known(kind, LEVELS, "kind of Series")
         self.kind = kind
@@ -55,17 +58,44 @@ class Series:
 
     def __call__(self, s: Any) -> Tensor:
         """The values at the times s, with the shape (*s.shape, ...)."""
-        s = as_tensor(s, "s").double()
-        self._require(as_array(s).max(initial=-np.inf))
-        return evaluate(*self.pieces(), s)
+        s = as_tensor(s, "s")
+        rounding = max(END_SLACK, torch.finfo(s.dtype).eps)
+        s = s.cpu().double()
+        left, rate, coef = self._segments()
+        # A field's solve sees this search as a switch, and so stops on each sample.
+        edges = torch.cat([left[1:], left.new_tensor([self._latest(rounding)])])
+        piece = torch.searchsorted(edges, s.contiguous(), right=True)
+        if piece.eq(len(edges)).any():
+            raise self._beyond_end(as_array(s).max())
+        theta = ((s - left[piece]) * rate[piece]).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
+        return polynomial(coef[piece].unbind(s.ndim), theta)
 
-    def _require(self, t: float) -> None:
-        end = self.times[-1]
-        if not t <= end + 1e-12 * max(abs(self.times[0]), abs(end)):
-            raise ValueError(
-                f"The Series ends at t = {end:.10g} but is needed at {t:.10g}. "
-                "Add a sample there: it is never continued beyond its end."
-            )
+    def _segments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The start, 1 / width and coefficients of each piece that begins on a breakpoint.
+
+        A field asks at every stage, so they are kept for as long as the values stay the same.
+        """
+        values = self.values
+        if self._kept and not values.requires_grad:
+            seen, segments = self._kept
+            if (seen.dtype, seen.device) == (values.dtype, values.device) and seen.equal(values):
+                return segments
+        table, coef = self.pieces()
+        new = table[:, LEVEL] != SMOOTH
+        left = torch.from_numpy(table[new, LEFT])
+        rate = torch.from_numpy(1 / table[new, WIDTH])
+        segments = left, rate, coef[np.flatnonzero(new)]
+        self._kept = None if values.requires_grad else (values.clone(), segments)
+        return segments
+
+    def _latest(self, rounding: float = END_SLACK) -> float:
+        return self.times[-1] + rounding * (max(abs(self.times[0]), abs(self.times[-1])) or 1.0)
+
+    def _beyond_end(self, t: float) -> ValueError:
+        return ValueError(
+            f"The Series ends at t = {self.times[-1]:.10g} but is needed at {t:.10g}. "
+            "Add a sample there: it is never continued beyond its end."
+        )
 
     def pieces(self) -> tuple[np.ndarray, Tensor]:
         """The table and coefficients (see `Past`), with a constant piece at each end."""
@@ -90,7 +120,8 @@ class Series:
 
     def past(self, t0: float, reach: float) -> Past:
         """The series as a history, from t0 - reach or earlier up to t0."""
-        self._require(t0)
+        if not t0 <= self._latest():
+            raise self._beyond_end(t0)
         table, coef = self.pieces()
         now = int(np.searchsorted(self.times, t0, side="right"))
         start = evaluate(table, coef, torch.tensor(t0, dtype=torch.float64))

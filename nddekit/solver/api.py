@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from nddekit.arrays import as_array, as_times
+from nddekit.backends.tensor.surroundings import autocasts, outside_compilation, plainly
 from nddekit.backends.tensor.torch_internals import inside_transform
 from nddekit.checks import check_output, require_known
 from nddekit.engine.settings import FLOAT64_RTOL, Settings, settings
@@ -32,6 +33,7 @@ _NO_TRANSFORMS = (
 )
 
 
+@outside_compilation
 def solve(
     model: EquationModel | DDE,
     history: Any,
@@ -76,8 +78,7 @@ def solve(
     gradient : "adjoint" or "backprop"
         "backprop" lets autograd record the steps, which is slower and is there for comparison.
     breakpoints
-        False lets fixed steps ignore breakpoints. A sequence adds times to stop on, such as
-        corners in a field's dependence on t.
+        False lets fixed steps ignore breakpoints. A sequence adds times to stop on.
     max_step
         The longest step.
     max_steps
@@ -141,15 +142,14 @@ def solve(
             return Solution(backprop_equation(run, times) if backprop else run, times)
 
         _require_field(model, inputs, lenient)
-        given = FieldProblem(model, history, x0, span[0], history_rtol, dt is None)
-        check_output(len(times) * given.shape.numel())
-        chosen = choose(torch.finfo(given.dtype).eps, tensor_run.MAX_STEPS, given.shape)
-        if dt is None and max_step is None and given.dtype is torch.float64 and given.reads_time():
-            max_step = (span[1] - span[0]) / min(100, chosen.options.max_steps / 2)
-            chosen = choose(packing.EPS, tensor_run.MAX_STEPS, given.shape)
-        if backprop:
-            return Solution(backprop_dde(given, times, chosen, stops), times)
-        return Solution(tensor_run.TensorRun(given, span, chosen, stops), times)
+        casts = autocasts()
+        with plainly():
+            given = FieldProblem(model, history, x0, span[0], history_rtol, dt is None, casts)
+            check_output(len(times) * given.shape.numel())
+            chosen = choose(torch.finfo(given.dtype).eps, tensor_run.MAX_STEPS, given.shape)
+            if backprop:
+                return Solution(backprop_dde(given, times, chosen, stops), times)
+            return Solution(tensor_run.TensorRun(given, span, chosen, stops), times)
     except RuntimeError as error:
         if inside_transform():  # whose tensors refuse to be read
             raise NotImplementedError(_NO_TRANSFORMS) from error

@@ -16,6 +16,7 @@ from nddekit.backends.compiled.jobs import STATUS
 from nddekit.backends.tensor.backprop import LEAST_PASSES, GraphField, GraphRows
 from nddekit.backends.tensor.driver import integrate, mesh_of
 from nddekit.backends.tensor.memory import make_work
+from nddekit.backends.tensor.switches.follower import Follower
 from nddekit.engine.mesh import sample
 from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.settings import Settings
@@ -27,7 +28,7 @@ from .field_problem import FieldProblem
 from .packing import pack
 from .run import Run, final
 from .stored_run import StoredRun
-from .tensor_run import TensorRun, check, delay_name
+from .tensor_run import TensorRun, check, delay_name, require_located
 
 
 class BackpropRun(Run):
@@ -46,6 +47,7 @@ class BackpropRun(Run):
         self.span = problem.start, problem.end
         self.settings = problem.settings
         self.one_mesh = len(works) == 1
+        self.lost: tuple[float, str] | None = None  # see `Follower`
 
     def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
         members = []
@@ -58,7 +60,10 @@ class BackpropRun(Run):
         return torch.stack(members, 1).reshape(len(times), *self.like.shape).to(self.like)
 
     def sample(self, times: np.ndarray) -> Tensor:
-        return _FirstOrder.apply(self.values(times))
+        x = self.values(times)
+        if self.lost and isinstance(self.origin, FieldProblem):  # the jump may be their only effect
+            x = x + 0 * self.origin.delays.to(x).sum()
+        return _FirstOrder.apply(x, self.lost)
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         assert self.works[0] is not None
@@ -90,13 +95,15 @@ class _FirstOrder(torch.autograd.Function):
     """The identity, whose derivative may not be differentiated."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, lost: tuple[float, str] | None) -> Tensor:
         ctx.save_for_backward(x)
+        ctx.lost = lost
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, cotangents: Tensor) -> Tensor:
-        return final(cotangents, *ctx.saved_tensors)
+    def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor, None]:
+        require_located(ctx.lost)
+        return final(cotangents, *ctx.saved_tensors), None
 
 
 def _pilot_stops(pilot: Run, sweep: Callable[..., Any], times: np.ndarray, x: Tensor) -> np.ndarray:
@@ -109,7 +116,11 @@ def _pilot_stops(pilot: Run, sweep: Callable[..., Any], times: np.ndarray, x: Te
 def _solve(problem: Problem, wiring: Wiring, field: GraphField, member: int = 0) -> Work:
     w = make_work(problem, wiring, field.rows, field, member)
     w.step.least_passes = LEAST_PASSES
-    integrate(w)
+    if field.follower:
+        field.follower.attach(w)
+        field.follower.integrate()
+    else:
+        integrate(w)
     return w
 
 
@@ -121,13 +132,18 @@ def backprop_dde(
     start = given.used.start.detach()
     if not settings.options.dt:
         pilot = TensorRun(given, span, settings, stops)
-        stops = _pilot_stops(pilot, pilot.costate, times, start)
-    alphas = [lambda t, *z, lag=lag: t - lag for lag in given.delays]
-    field = GraphField(GraphRows(start), given.field, alphas, given.delays.requires_grad)
+        if not pilot.follower.lost:
+            stops = _pilot_stops(pilot, pilot.costate, times, start)
+    alphas = [lambda t, *z, lag=lag: t - lag for lag in given.delays.cpu()]
+    follower = Follower(given.field)
+    field = GraphField(GraphRows(start), follower, alphas, given.delays.requires_grad)
+    field.follower = follower
     problem = given.packed(settings, span, stops)
     w = _solve(problem, Wiring.of_delays(len(alphas)), field)
     check(w, delay_name, given.used)
-    return BackpropRun([w], given, start, problem)
+    run = BackpropRun([w], given, start, problem)
+    run.lost = follower.lost
+    return run
 
 
 def backprop_equation(pilot: EquationRun, times: np.ndarray) -> Run:

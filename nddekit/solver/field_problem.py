@@ -2,13 +2,13 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.backends.tensor.capture import reads_first
 from nddekit.engine.problem import Problem
 from nddekit.engine.settings import Settings
 from nddekit.models.dde import DDE
@@ -56,7 +56,14 @@ class FieldProblem:
     """
 
     def __init__(
-        self, model: DDE, history: Any, x0: Any, t0: float, rtol: float, adaptive: bool
+        self,
+        model: DDE,
+        history: Any,
+        x0: Any,
+        t0: float,
+        rtol: float,
+        adaptive: bool,
+        autocasts: Mapping[str, torch.dtype],
     ) -> None:
         self.function = model.field
         self.delays = model.delays.reshape(-1)
@@ -64,7 +71,10 @@ class FieldProblem:
         weight = largest_weight(model.field)
         examples = [x for x in (history, x0, weight) if isinstance(x, Tensor)]
         like = next((x for x in examples if x.is_floating_point()), None)
-        device = "cpu" if weight is None else weight.device
+        if autocasts and like is not None and like.dtype in autocasts.values():
+            like = like.new_empty(0, dtype=torch.float32)  # the output of an earlier layer
+        # Off the CPU a history function gets its times in the weights' dtype, as the field does.
+        device = "cpu" if weight is None or weight.is_cpu else weight.new_empty(0)
         initial = None if x0 is None else torch.as_tensor(finite(x0, "x0"))
         self.start = Start(History(history, t0, rtol, adaptive, device), initial, like)
 
@@ -78,11 +88,10 @@ class FieldProblem:
             finite(state, "The history")
         self.shape = state.shape
         self.dtype = state.dtype
-
-    def reads_time(self) -> bool:
-        """Whether the field depends on t itself."""
-        z = [self.used.start.detach().clone() for _ in range(1 + len(self.lags))]
-        return reads_first(self.field, z[0].new_tensor(self.start.history.t0), *z)
+        # Half precision is noise to error control, so only fixed steps use autocast.
+        kind = state.device.type
+        if kind in autocasts and not adaptive:
+            self.function = torch.autocast(kind, autocasts[kind])(model.field.__call__)
 
     def packed(self, settings: Settings, span: tuple[float, float], stops: np.ndarray) -> Problem:
         """The problem for the engine, to which the whole batch is one state."""

@@ -17,7 +17,7 @@ UNDEFINED = (ValueError, ArithmeticError)  # as math.sqrt and interpolants raise
 NAME = "The history's result"
 
 
-def over_times(history: Callable[..., Any], t0: float, device: torch.device | str) -> Function:
+def over_times(history: Callable[..., Any], t0: float, device: Tensor | str) -> Function:
     """The history as a function of a float64 tensor of times. It is NaN where it is undefined.
 
     It may be written in PyTorch or NumPy, and take many times at once or just one.

@@ -37,7 +37,7 @@ class History:
         t0: float,
         rtol: float,
         adaptive: bool = True,
-        device: torch.device | str = "cpu",
+        device: Tensor | str = "cpu",
     ) -> None:
         self.t0 = t0
         self.rtol = rtol

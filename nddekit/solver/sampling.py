@@ -112,21 +112,23 @@ def follow_gradient(function: Function, knots: np.ndarray, rtol: float) -> tuple
         if not defined.all():
             values = _values(watcher, left[defined], right[defined], POINTS)
         level = min(level, TERMS - 1)
-        if _follows_gradient(values, (right - left)[defined], watcher.leaves, rtol):
+        if _follows_gradient(values, (right - left)[defined], watcher, rtol):
             break
         knots = np.union1d(knots, (left + right) / 2)
         level = 1
     return knots, level
 
 
-def _follows_gradient(values: Tensor, width: np.ndarray, leaves: list[Tensor], rtol: float) -> bool:
+def _follows_gradient(values: Tensor, width: np.ndarray, watcher: Watcher, rtol: float) -> bool:
     """Whether a random sum of the quartics' errors has a gradient that is small enough."""
     values = values.reshape(len(values), len(POINTS), -1)
     misfit = values.new_tensor(MISFIT) @ values
     random = np.random.default_rng(0).normal(size=misfit.shape)
     weights = values.new_tensor(random * width[:, None, None])
-    errors = torch.autograd.grad(misfit, leaves, weights, retain_graph=True)
-    sizes = torch.autograd.grad(values[:, 1::2], leaves, weights, retain_graph=True)
+    leaves = watcher.leaves
+    with watcher.gathering():
+        errors = torch.autograd.grad(misfit, leaves, weights, retain_graph=True)
+        sizes = torch.autograd.grad(values[:, 1::2], leaves, weights, retain_graph=True)
     bound = GRADIENT_SLACK * max(rtol, 10 * torch.finfo(values.dtype).eps)
     floor = 1e-3 * max(size.norm().item() for size in sizes)
     pairs = zip(errors, sizes, strict=True)

@@ -11,9 +11,11 @@ from torch import Tensor
 from nddekit import errors
 from nddekit.backends.tensor.adjoint import AutogradField
 from nddekit.backends.tensor.capture import Watcher
-from nddekit.backends.tensor.driver import differentiate, integrate, mesh_of
+from nddekit.backends.tensor.driver import differentiate, mesh_of
 from nddekit.backends.tensor.memory import make_work
 from nddekit.backends.tensor.rows import rows_like
+from nddekit.backends.tensor.surroundings import plainly
+from nddekit.backends.tensor.switches.follower import WITNESS_SLOT, Follower
 from nddekit.checks import check_output
 from nddekit.engine import outcome
 from nddekit.engine.mesh import sample
@@ -50,6 +52,17 @@ def check(w: Work, name: Callable[[int], str], past: Past) -> None:
         raise errors.failure(status, w.mesh.time, blamed, lag, limit, undefined_part(past))
 
 
+def require_located(lost: tuple[float, str] | None) -> None:
+    """Refuse a gradient that would lack the part that a jump adds."""
+    if lost:
+        time, cause = lost
+        raise errors.SolveError(
+            f"The gradient would be wrong, since the field has a jump near t = {time:.6g} that "
+            f"cannot be located: {cause}",
+            time,
+        )
+
+
 def delay_name(j: int) -> str:
     """How messages refer to a delay of an `nk.DDE`."""
     return f"x(t - delays[{j}])"
@@ -64,21 +77,25 @@ class TensorRun(Run):
         self.given = given
         self.span = span
         self.settings = settings
-        self.watcher = Watcher(given.field)
+        self.follower = Follower(given.field)
+        self.watcher = Watcher(self.follower)
         self.rows = rows_like(given.used.start)
         field = self.field = AutogradField(self.rows, given.lags, 1 if settings.options.dt else 2)
         field.taped = torch.is_grad_enabled()
         field.learning = given.delays.requires_grad
-        field.function = self._first_call if field.taped else given.field
+        field.function = self._first_call if field.taped else self.follower
+        field.follower = self.follower
         field.leaves = self.watcher.leaves
 
         wiring = Wiring.of_delays(len(given.lags))
         w = self.w = make_work(given.packed(settings, span, stops), wiring, self.rows, field)
         w.sweep.taped = field.taped
-        integrate(w)
+        self.follower.attach(w)
+        self.follower.integrate()
         check(w, delay_name, given.used)
         self._effort = w.mesh.count - w.mesh.first, w.outcome.evaluations
 
+        self.watcher.look_behind_caches()
         self.tensors = [given.delays, given.used.start, given.used.coef, *self.watcher.originals]
         self.wanted = [field.taped and x.requires_grad for x in self.tensors]
         self.inputs = list(itertools.compress(self.tensors, self.wanted))
@@ -124,8 +141,9 @@ class TensorRun(Run):
         self.w.outcome.status = outcome.OK
         batch = int(BATCH_BYTES / max(watcher.bytes, 1))
         batchable = batch >= LEAST_BATCH and watcher.plain and not field.forgetful
+        batchable = batchable and not self.follower.altered
         field.deferred = [] if self.settings.options.dt and field.leaves and batchable else None
-        with torch.enable_grad():
+        with torch.enable_grad(), plainly(), watcher.gathering():
             differentiate(self.w, times, pushes)
             calls = field.deferred or []
             for first in range(0, len(calls), batch or 1):
@@ -139,7 +157,10 @@ class TensorRun(Run):
     def _call_again(self, *args: Tensor) -> Tensor:
         """Before the sweep's first new call, check that the field is the one that was solved."""
         first, before = self.witness
+        slot = self.follower.slot
+        self.follower.slot = WITNESS_SLOT
         now = self.watcher(*first)
+        self.follower.slot = slot
         new_tensors = len(self.watcher.originals) != len(self.tensors) - 3
         moved = (now - before).abs().max() > CHANGED * before.abs().max()
         if new_tensors or (moved and not self.watcher.stateful):
@@ -151,6 +172,7 @@ class TensorRun(Run):
         return self.watcher(*args)
 
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
+        require_located(self.follower.lost)
         self._sweep(times, cotangents)
         rows = self.rows
         sweep = self.w.sweep

@@ -1,5 +1,6 @@
 """A PyTorch field with constant delays, whose transpose comes from autograd."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.engine.primitives import Bank, Field, Floats
+from nddekit.engine.primitives import Bank, Floats
 
 from .rows import TensorRows
-from .torch_internals import add_each, magnitudes, pull
+from .switches.follower import FollowedField, Follower
+from .torch_internals import pull
 
 BATCH_ROUNDING = 100  # rounding units by which a batched call may differ from the single ones
 
@@ -25,13 +27,13 @@ class Call(NamedTuple):
     z: list[Tensor]
 
 
-class AutogradField(Field):
+class AutogradField(FollowedField):
     """`function(t, *z)` is f, and `leaves` lists the tensors that it has been seen to use."""
 
     function: Callable[..., Tensor]
+    follower: Follower
     lanes = 1
     carrying = False
-    gauges = 0
 
     def __init__(self, rows: TensorRows, lags: Sequence[float], sweep_lanes: int) -> None:
         self.rows = rows
@@ -40,6 +42,7 @@ class AutogradField(Field):
         self.leaves: list[Tensor] = []
         self.taped = False
         self.calls: dict[int, Call] = {}  # by slot
+        self.kicks: dict[int, Call] = {}  # by their negative slots; these are never dropped
         self.keeps = math.inf  # calls; if there would be more, the sweep must repeat them
         self.forgetful = False
         self.repeating = False
@@ -55,16 +58,20 @@ class AutogradField(Field):
             time = torch.from_numpy(np.array(t))
         else:
             states = [rows.state(row).clone() for row in z]
-            time = torch.scalar_tensor(t, dtype=torch.float64, device=rows.device)
+            time = rows.time(t)
         if self.taped:
             for state in states:
                 state.requires_grad = True
+        self.follower.slot = slot
         value = self.function(time, *states)
         if self.taped:
             self._keep(slot, Call(value, time, states))
         out[i] = h * rows.row(value)
 
     def _keep(self, slot: int, call: Call) -> None:
+        if slot < 0:
+            self.kicks[slot] = call
+            return
         if len(self.calls) > self.keeps and not self.forgetful:
             self.forgetful = True
             self.calls.clear()
@@ -87,12 +94,12 @@ class AutogradField(Field):
         self._lams = [self.rows.state(self._lam[columns]) for columns in self._columns]
         self._one = torch.ones_like(self._lams[0])
         if self.sweep_lanes > 1:
-            sizes = magnitudes([leaf.detach() for leaf in self.leaves])
+            sizes = _magnitudes([leaf.detach() for leaf in self.leaves])
             for g, size in enumerate([*sizes, *self.lags]):
                 unit[g] = 1 / max(size, 1.0)
 
     def pull(self, slot: int, h: float, lam: Bank, i: int, lam_z: Bank) -> None:
-        value, time, z = self.calls[slot]
+        value, time, z = self.kicks[slot] if slot < 0 else self.calls[slot]
         rows = self.rows
         if not value.requires_grad:
             rows.clear(lam_z)
@@ -127,15 +134,15 @@ class AutogradField(Field):
         values, lams, *arguments = zip(*calls, strict=True)
         with torch.no_grad():
             known, together, *stacks = map(torch.stack, (values, lams, *arguments))
-        try:
-            with warnings.catch_warnings(action="error"):
-                batch = torch.vmap(field)(*stacks)
+        parts = None
+        # The batch fails if the field branches on t, say. Then the calls' own graphs must serve.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="error"):
+            batch = torch.vmap(field)(*stacks)
             rounding = BATCH_ROUNDING * torch.finfo(known.dtype).eps * known.abs().max()
-            if batch.requires_grad and (batch - known).abs().max() <= rounding:
-                values, lams = (batch,), (together,)
-        except Exception:  # it branches on t, say, so its own graphs must serve
-            pass
-        parts = torch.autograd.grad(values, self.leaves, lams, True, allow_unused=True)
+            if (batch - known).abs().max() <= rounding:
+                parts = torch.autograd.grad(batch, self.leaves, together, True, allow_unused=True)
+        if parts is None:
+            parts = torch.autograd.grad(values, self.leaves, lams, True, allow_unused=True)
         _accumulate(self.gradient[0], parts, -1)
 
     def undrift(
@@ -146,13 +153,17 @@ class AutogradField(Field):
     def measure(self, size: Any, error: Any) -> None:
         lags = abs(self.lag_gradient).T.tolist()
         for lane, out in enumerate((size, error)):
-            out.update(enumerate(magnitudes(self.gradient[lane]) + lags[lane]))
+            out.update(enumerate(_magnitudes(self.gradient[lane]) + lags[lane]))
 
 
-def _accumulate(totals: list[Tensor], parts: Any, factor: float) -> None:
-    """totals += factor parts, where a part may be None."""
-    if any(part is None for part in parts):
-        totals = [total for total, part in zip(totals, parts, strict=True) if part is not None]
-        parts = [part for part in parts if part is not None]
-    if parts:
-        add_each(totals, parts, factor)
+def _accumulate(totals: list[Tensor], parts: Sequence[Tensor | None], factor: float) -> None:
+    """totals += factor parts."""
+    for total, part in zip(totals, parts, strict=False):  # deferred calls give no parts
+        if part is not None:
+            total.add_(part, alpha=factor)
+
+
+def _magnitudes(tensors: Sequence[Tensor]) -> list[float]:
+    """The largest magnitude in each tensor."""
+    sizes = (x if x.numel() == 1 else torch.linalg.vector_norm(x, math.inf) for x in tensors)
+    return [abs(size.item()) for size in sizes]

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.engine.primitives import Bank, Field, Weights
+from nddekit.engine.primitives import Bank, Weights
 
 from .rows import TensorRows
+from .switches.follower import FollowedField
 
 # The derivative of a fixed point must converge too, even where x itself starts there.
 LEAST_PASSES = 8
@@ -61,11 +62,10 @@ class GraphRows(TensorRows):
         return torch.stack(bank[:n]).abs().max().item()
 
 
-class GraphField(Field):
+class GraphField(FollowedField):
     """`function(t, *z)` is f, and `times[j](t, *z)` is α_j."""
 
     lanes = 1
-    gauges = 0  # the mesh comes from a solve that has watched them
 
     def __init__(
         self,
@@ -81,15 +81,14 @@ class GraphField(Field):
         self.alphas: dict[tuple[int, int], Tensor] = {}
         self.shifts: dict[int, Tensor] = {}
 
-    def _arguments(self, t: float, z: Bank) -> list[Tensor]:
-        time = torch.scalar_tensor(t, dtype=torch.float64, device=self.rows.device)
-        return [time, *map(self.rows.state, z)]
-
     def evaluate(self, slot: int, t: float, z: Bank, h: float, out: Bank, i: int) -> None:
-        out[i] = h * self.rows.row(self.function(*self._arguments(t, z)))
+        if self.follower:
+            self.follower.slot = slot
+        out[i] = h * self.rows.row(self.function(self.rows.time(t), *map(self.rows.state, z)))
 
     def when(self, slot: int, j: int, t: float, z: Bank) -> float:
-        alpha = self.alphas[slot, j] = self.times[j](*self._arguments(t, z))
+        time = torch.scalar_tensor(t, dtype=torch.float64, device="cpu")
+        alpha = self.alphas[slot, j] = self.times[j](time, *map(self.rows.state, z))
         return alpha.item()
 
     def drift(self, slot: int, j: int, z: Bank, out: Bank, i: int, slope: Bank, r: int) -> None:

@@ -1,16 +1,23 @@
 """Finding the tensors that a user's function depends on, wherever it keeps them."""
 
-from collections.abc import Callable, Container, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .torch_internals import has_hooks, leaf_of, version
+from .surroundings import Dice, uncompiled
+from .torch_internals import leaf_of, muted
 
 _CORNERED = ["relu", "leaky_relu", "prelu", "relu6", "hardtanh", "abs", "where", "max", "min"]
 _CORNERED += ["maximum", "minimum", "clamp", "clamp_min", "clamp_max", "clip"]
+# About how much memory a call's graph takes, and each tensor in it, apart from their numbers.
+CALL_BYTES = 2000
+TENSOR_BYTES = 1000
+CACHE_NODES = 64  # the graph of a parametrized weight has fewer
 
 
 class _Substitute(TorchFunctionMode):
@@ -35,11 +42,14 @@ class _Survey(_Substitute):
         super().__init__(self.note)
         self.names: set[str] = set()
         self.made: dict[int, Tensor] = {}
-        self.given: dict[int, tuple[Tensor, int]] = {}
+        self.given: dict[int, Tensor] = {}
+        self.copies: list[tuple[Tensor, Tensor]] = []  # of the given ones that may be written to
 
     def note(self, x: Tensor) -> Tensor:
-        if id(x) not in self.made:
-            self.given.setdefault(id(x), (x, version(x)))
+        if id(x) not in self.made and id(x) not in self.given:
+            self.given[id(x)] = x
+            if x.layout is torch.strided and not x.requires_grad:
+                self.copies.append((x, x.clone()))
         return x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,36 +61,36 @@ class _Survey(_Substitute):
         return result
 
 
-def reads_first(function: Callable[..., Tensor], *args: Tensor) -> bool:
-    """Whether a call does anything with its first argument."""
-    with torch.no_grad(), _Survey() as survey:
-        function(*args)
-    return id(args[0]) in survey.given
+def _stop(cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(None if x is None else torch.zeros_like(x) for x in cotangents)
+
+
+def _graph(result: Tensor, known: Container = (), most: int | None = None) -> list[Any]:
+    """The nodes of the result's graph, up to the known ones, or about the `most` nearest."""
+    if not result.requires_grad:
+        return []
+    found: list[Any] = [result.grad_fn or result.clone().grad_fn]
+    seen = {None}
+    for parent in itertools.islice(found, most):
+        for node, _ in parent.next_functions:
+            if node not in known and node not in seen:
+                seen.add(node)
+                found.append(node)
+    return found
 
 
 def leaf_nodes(result: Tensor, args: Sequence[Tensor] = (), known: Container = ()) -> list[Any]:
     """The nodes of the leaves in the result's graph, but for those of `args` and known ones."""
-    if not result.requires_grad:
-        return []
-    found, seen = [], {None}
-    stack: list[Any] = [result.grad_fn or result.clone().grad_fn]
-    for parent in stack:
-        for node, _ in parent.next_functions:
-            if node in known or node in seen:
-                continue
-            seen.add(node)
-            if (leaf := leaf_of(node)) is None:
-                stack.append(node)
-            elif id(leaf) not in map(id, args):
-                found.append(node)
-    return found
+    own = set(map(id, args))
+    graph = _graph(result, known)
+    return [node for node in graph if (leaf := leaf_of(node)) is not None and id(leaf) not in own]
 
 
 class Watcher:
     """Calls a function with gradients on, and notes each tensor that its results depend on.
 
     Differentiate a result with respect to `leaves`, and hand the gradients to `originals`. The
-    two differ where a tensor has a graph or hooks of its own: the function is then given a
+    two differ where a tensor has a graph of its own: the function is then given a
     detached stand-in, so that the tensor's own backward pass runs only once.
 
     Attributes
@@ -117,45 +127,66 @@ class Watcher:
         if not self._stand_ins:
             return self.function(*args)
         stand_ins = self._stand_ins
-        with _Substitute(lambda x: stand_ins[id(x)][1] if id(x) in stand_ins else x):
+        with uncompiled(), _Substitute(lambda x: stand_ins[id(x)][1] if id(x) in stand_ins else x):
             return self.function(*args).clone()  # the result may itself be a kept tensor
 
     def _probe(self, args: Sequence[Tensor]) -> Tensor:
         """Call once for the result, and again without gradients to see what comes from outside."""
         self._probed = True
-        device = args[-1].device
-        before = _random_state(device)
+        dice = Dice(args[-1].device)
         result = self._run(args)
-        self.random |= not all(map(torch.equal, before, _random_state(device)))
-        survey = _Survey()
-        _rewind(before, device)
-        with torch.no_grad(), survey:
+        self.random |= dice.thrown()
+        dice.rewind()
+        with torch.no_grad(), uncompiled(), _Survey() as survey:
             self.function(*args).clone()
-        self.bytes = 2000 + sum(1000 + x.numel() * x.element_size() for x in survey.made.values())
+        sizes = [TENSOR_BYTES + x.numel() * x.element_size() for x in survey.made.values()]
+        self.bytes = CALL_BYTES + sum(sizes)
         self.cornered |= not survey.names.isdisjoint(_CORNERED)
-        self.stateful |= any(version(x) != old for x, old in survey.given.values())
+        self.stateful |= not all(torch.equal(x, copy) for x, copy in survey.copies)
+
         known = {*self._stand_ins, *map(id, self.originals), *map(id, args)}
-        outside = [x for key, (x, _) in survey.given.items() if key not in known]
-        new = [x for x in outside if x.grad_fn or has_hooks(x)]
-        if new:
-            self._stand_ins |= {id(x): (x, x.detach().requires_grad_()) for x in new}
-            _rewind(before, device)
+        computed = [x for key, x in survey.given.items() if key not in known and x.grad_fn]
+        if computed:
+            self._stand_ins |= {id(x): (x, x.detach().requires_grad_()) for x in computed}
+            dice.rewind()
             result = self._run(args)
-        originals = {id(stand_in): x for x, stand_in in self._stand_ins.values()}
-        for node in leaf_nodes(result, args, self._nodes):
-            self._nodes.add(node)
-            self.leaves.append(node.variable)
-            self.originals.append(originals.get(id(node.variable), node.variable))
+        graph = set(_graph(result, self._nodes))
+        if any(node.name() == "CheckpointFunctionBackward" for node in graph):
+            raise ValueError(
+                "The function uses a reentrant checkpoint, which hides its parameters from "
+                "autograd. Call checkpoint with use_reentrant=False."
+            )
+        # The `apply` of an autograd.Function is no operation, so it is given the tensor itself.
+        for x in computed:
+            if x.grad_fn in graph:
+                self._nodes.add(x.grad_fn)
+                self.leaves.append(x)
+                self.originals.append(x)
+        self._add_leaves(leaf_nodes(result, args, self._nodes))
         return result
 
+    def look_behind_caches(self) -> None:
+        """Also watch the leaves of each stand-in that is quick to compute, as it may be a cache.
 
-def _random_state(device: torch.device) -> list[Tensor]:
-    if device.type == "cpu":
-        return [torch.get_rng_state()]
-    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
+        Under `parametrize.cached()`, a call that comes after the cache has expired uses them.
+        """
+        for x, _ in self._stand_ins.values():
+            if x.grad_fn not in self._nodes and len(_graph(x, most=CACHE_NODES)) < CACHE_NODES:
+                self._add_leaves(leaf_nodes(x, (), self._nodes))
 
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Let gradients stop at the leaves and run none of their hooks, as they are only parts."""
+        with muted(self.leaves), contextlib.ExitStack() as stack:
+            for node in {x.grad_fn for x in self.leaves if x.grad_fn}:
+                stack.enter_context(node.register_prehook(_stop))
+            yield
 
-def _rewind(state: Sequence[Tensor], device: torch.device) -> None:
-    torch.set_rng_state(state[0])
-    if device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(state[1], device)
+    def _add_leaves(self, nodes: Sequence[Any]) -> None:
+        originals = {id(stand_in): x for x, stand_in in self._stand_ins.values()}
+        for node in nodes:
+            self._nodes.add(node)
+            leaf = leaf_of(node)
+            assert leaf is not None
+            self.leaves.append(leaf)
+            self.originals.append(originals.get(id(leaf), leaf))

@@ -56,6 +56,11 @@ class TensorRows(Rows):
         """A row as a state, which shares its memory."""
         return row.view(self.shape)
 
+    def time(self, t: float) -> Tensor:
+        """t as a field gets it. Off the CPU it has the state's dtype, as some GPUs lack float64."""
+        dtype = torch.float64 if self.device.type == "cpu" else self.dtype
+        return torch.scalar_tensor(t, dtype=dtype, device=self.device)
+
     def _weights(self, weights: Any, bank: Bank, n: int) -> Tensor:
         chosen = weights[: min(n, len(bank))]
         return self.array(chosen) if type(chosen) is tuple else chosen

@@ -1,11 +1,11 @@
 """Every use of PyTorch beyond its documented interface."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 
 def pull(value: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...]) -> Sequence[Tensor | None]:
@@ -14,27 +14,20 @@ def pull(value: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...]) -> Sequen
     return engine.run_backward((value,), (cotangent,), True, False, inputs, True, False)
 
 
-def add_each(totals: list[Tensor], parts: Sequence[Tensor], factor: float) -> None:
-    """totals[i] += factor parts[i], in one call."""
-    torch._foreach_add_(totals, tuple(parts), alpha=factor)
+@contextlib.contextmanager
+def muted(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Keep the tensors' hooks from running, while parts of their gradients are gathered."""
+    silenced = [(hooks, dict(hooks)) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    try:
+        for hooks, _ in silenced:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, kept in silenced:
+            hooks.update(kept)
 
 
-def magnitudes(tensors: list[Tensor]) -> list[float]:
-    """The largest magnitude in each tensor."""
-    return [size.item() for size in torch._foreach_norm(tensors, math.inf)] if tensors else []
-
-
-def version(x: Tensor) -> int:
-    """A count that rises whenever the tensor is written to."""
-    return 0 if x.is_inference() else x._version
-
-
-def has_hooks(x: Tensor) -> bool:
-    """Whether `register_hook` was called on the tensor."""
-    return bool(x._backward_hooks)
-
-
-def leaf_of(node: Any) -> Tensor | None:
+def leaf_of(node: Node) -> Tensor | None:
     """The leaf whose gradient a node of autograd's graph gathers, if it is such a node."""
     return getattr(node, "variable", None)
 

@@ -1,0 +1,17 @@
+"""Jumps and forcing in a field that is written in PyTorch.
+
+An equation shows its switches in its formula. A field shows them only as it runs, so its calls are
+watched. A *switch* is an operation such as `g > 0`, `sign(g)` or `floor(g)`. Each entry of its
+*argument* g lies in one *cell*, which the *level* numbers. Within a step the levels are *held*, so
+that f is smooth. The step ends where an entry leaves its cell, and the jump of f there is given
+the same gradient as in `nddekit.engine.jumps`.
+
+    operations  which of PyTorch's operations are switches, and which have a scale in time
+    reading     one watched call
+    search      when an entry first leaves its cell
+    evidence    whether f really jumps there, as it does not for `where(h > 0, h, 0)`
+    kicks       what a jump adds to the gradient
+    follower    all of that, step by step
+
+A field whose first call shows no switch and no function of time is not watched again.
+"""

@@ -1,0 +1,197 @@
+"""PyTorch's operations that switch, and those that have a scale of their own, by name."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.engine.resolution import PHASE, RATIO, TRANSITION
+
+Operand = Any  # a tensor or a number
+Cells = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from levels to their cells' ends
+
+
+class Form(NamedTuple):
+    """One use of an operation, as a switch."""
+
+    argument: Tensor
+    level: Tensor
+    cells: Cells
+    result: Callable[[Tensor], Operand] | None = None  # for other levels; a corner needs none
+
+
+def _between(edges: Any) -> Cells:
+    """Cells whose level is the number of edges below them."""
+
+    def cells(level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ends = np.concatenate([[-np.inf], torch.as_tensor(edges).numpy(force=True), [np.inf]])
+        return ends[level.astype(int)], ends[level.astype(int) + 1]
+
+    return cells
+
+
+TWO_SIDES = _between([0.0])
+THREE_SIGNS = _between([0.0, 0.0])  # zero is a cell of its own, since a state can rest there
+ROUNDINGS: dict[str, Cells] = {
+    "floor": lambda level: (level, level + 1),
+    "ceil": lambda level: (level - 1, level),
+    "round": lambda level: (level - 0.5, level + 0.5),
+    "trunc": lambda level: (level - (level <= 0), level + (level >= 0)),
+}
+
+
+def _above(compare: Callable[..., Tensor], input: Operand, other: Operand) -> Form:
+    return Form(input - other, compare(input, other), TWO_SIDES, torch.clone)
+
+
+def _below(compare: Callable[..., Tensor], input: Operand, other: Operand) -> Form:
+    return _above(compare, other, input)
+
+
+def _sign(input: Tensor) -> Form:
+    return Form(input.clone(), input.detach().sign() + 1, THREE_SIGNS, lambda level: level - 1)
+
+
+def _heaviside(input: Tensor, values: Tensor) -> Form:
+    return _sign(input)._replace(result=lambda level: torch.where(level == 1, values, level / 2))
+
+
+def _copysign(input: Tensor, other: Operand) -> Form | None:
+    if not isinstance(other, Tensor):
+        return None
+    negative = other.signbit()
+    return Form(-other, negative, TWO_SIDES, lambda level: input.abs().where(~level, -input.abs()))
+
+
+def _rounded(way: str, input: Tensor, decimals: int = 0) -> Form:
+    scale = 10**decimals
+    argument = input * scale
+    level = getattr(torch, way)(argument.detach())
+    return Form(argument, level, ROUNDINGS[way], lambda level: level / scale)
+
+
+def _quotient(input: Operand, other: Operand, rounding_mode: str | None = None) -> Form | None:
+    if rounding_mode is None:
+        return None
+    level = torch.div(input, other, rounding_mode=rounding_mode).detach()
+    return Form(input / other, level, ROUNDINGS[rounding_mode], torch.clone)
+
+
+def _remainder(way: str, input: Operand, other: Operand = 1) -> Form | None:
+    form = _quotient(input, other, way)
+    return form and form._replace(result=lambda level: input - other * level)
+
+
+def _cast(input: Tensor, *args: Any, **kwargs: Any) -> Form | None:
+    """`to` or `type`, which truncate if they make integers."""
+    dtypes = [getattr(x, "dtype", x) for x in (*args, *kwargs.values())]
+    for dtype in dtypes:
+        if dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8):
+            return _rounded("trunc", input)._replace(result=operator.methodcaller("to", dtype))
+    return None
+
+
+def _bucket(input: Operand, boundaries: Tensor, **options: Any) -> Form | None:
+    if boundaries.ndim != 1 or not isinstance(input, Tensor) or "sorter" in options:
+        return None
+    level = torch.searchsorted(boundaries, input.contiguous(), **options)
+    return Form(input.clone(), level, _between(boundaries), torch.clone)
+
+
+def _searchsorted(sorted_sequence: Tensor, input: Operand, **options: Any) -> Form | None:
+    return _bucket(input, sorted_sequence, **options)
+
+
+def _threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Form:
+    form = _above(operator.gt, input, threshold)
+    return form._replace(result=lambda level: input.where(level, value))
+
+
+def _hardshrink(input: Tensor, lambd: float = 0.5) -> Form:
+    return _above(operator.gt, input.abs(), lambd)._replace(result=input.mul)
+
+
+def _corner(input: Tensor, *_: Any, **__: Any) -> Form:
+    return Form(input.clone(), input > 0, TWO_SIDES)
+
+
+def _extreme(input: Tensor, other: Operand = None, *_: Any, **__: Any) -> Form | None:
+    return _corner(input - other) if isinstance(other, Tensor) else None
+
+
+def _clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Form:
+    if min is None or max is None:
+        return _corner(input - (max if min is None else min))
+    return _corner(torch.stack(torch.broadcast_tensors(input - min, input - max)))
+
+
+def _hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1, *_: Any, **__: Any) -> Form:
+    return _clamp(input, min_val, max_val)
+
+
+def _by_name(table: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for names, value in table.items() for name in names.split()}
+
+
+# Each takes the operation's own arguments, and gives None if that use of it is no switch.
+SWITCHES: dict[str, Callable[..., Form | None]] = _by_name(
+    {
+        "gt greater": functools.partial(_above, operator.gt),
+        "ge greater_equal": functools.partial(_above, operator.ge),
+        "lt less": functools.partial(_below, operator.gt),
+        "le less_equal": functools.partial(_below, operator.ge),
+        "sign sgn": _sign,
+        "signbit": lambda input: Form(-input, input.signbit(), TWO_SIDES, torch.clone),
+        "heaviside": _heaviside,
+        "copysign": _copysign,
+        "floor": functools.partial(_rounded, "floor"),
+        "ceil": functools.partial(_rounded, "ceil"),
+        "round": functools.partial(_rounded, "round"),
+        "trunc fix": functools.partial(_rounded, "trunc"),
+        "long": lambda input: _cast(input, torch.int64),
+        "int": lambda input: _cast(input, torch.int32),
+        "to type type_as": _cast,
+        "div divide": _quotient,
+        "floor_divide floordiv ifloordiv": functools.partial(_quotient, rounding_mode="floor"),
+        "rfloordiv": lambda other, input: _quotient(input, other, "floor"),
+        "remainder mod imod": functools.partial(_remainder, "floor"),
+        "rmod": lambda other, input: _remainder("floor", input, other),
+        "fmod frac": functools.partial(_remainder, "trunc"),
+        "bucketize": _bucket,
+        "searchsorted": _searchsorted,
+        "threshold": _threshold,
+        "hardshrink": _hardshrink,
+    }
+)
+# Autograd refuses these, though their derivative is 0. So their results always come from the form.
+UNDIFFERENTIABLE = {"heaviside", "floor_divide", "floordiv", "ifloordiv", "rfloordiv"}
+# A corner can hide a pulse, as in relu(1 - abs(t - c)). So those of time alone are switches too.
+CORNERS: dict[str, Callable[..., Form | None]] = _by_name(
+    {
+        "abs absolute relu leaky_relu prelu elu selu celu": _corner,
+        "max min maximum minimum fmax fmin": _extreme,
+        "clamp clip clamp_min clamp_max": _clamp,
+        "hardtanh": _hardtanh,
+        "relu6": lambda input, **_: _clamp(input, 0, 6),
+    }
+)
+# The kind of scale that each function has in its first argument; see `engine.resolution`.
+SCALES: dict[str, int] = _by_name(
+    {
+        "sin cos tan sinc": PHASE,
+        "exp exp2 expm1 sinh cosh tanh asinh arcsinh atan arctan erf erfc": TRANSITION,
+        "sigmoid special_expit special_erf special_ndtr softplus silu gelu softmax": TRANSITION,
+        "log log2 log10 reciprocal rsqrt rdiv rtruediv": RATIO,
+    }
+)
+DIVISIONS = {"div", "divide", "truediv", "true_divide"}
+POWERS = {"pow", "ipow", "rpow"}
+# These hand a tensor's numbers to Python or NumPy, where nothing can be watched.
+ESCAPES = {"item", "__float__", "tolist", "numpy", "__array__"}
+# These jump where no single argument passes an edge. So does any other that makes integers.
+BRANCH_CUTS = {"atan2", "arctan2", "angle"}
+STEADY = {"eq", "ne", "isnan", "isinf", "isfinite", "isclose"}  # these change only for an instant

@@ -1,0 +1,215 @@
+"""One call of a field, watched for its switches and its functions of time."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nddekit.engine.resolution import RATIO, TRANSITION
+
+from ..surroundings import NOTHING, outside_checkpoints, uncompiled
+from . import operations as ops
+
+# What a tensor depends on, as bits. A choice is a jump with no argument, such as that of argmax.
+TIME = 1
+STATE = 2
+CHOICE = 4
+
+Key = tuple[Any, ...]  # an operation's place in the user's code, and how often the call had met it
+Levels = Mapping[Key, Tensor]
+
+
+class Switch(NamedTuple):
+    """A switch as one call met it."""
+
+    name: str
+    form: ops.Form
+    level: Tensor  # that the call used, which is the form's own unless it was held
+    clock: bool  # whether its argument depends on time and not on the state
+
+
+class Reading(TorchFunctionMode):
+    """Call the field with some of its switches held, and note what it does.
+
+    Parameters
+    ----------
+    held
+        The levels to use.
+    whole
+        Whether to note every switch, and not just those that are held.
+    before
+        A reading at the same time. An entry whose argument differs from that one's is let go.
+    cut
+        Results for `detach` to give, in place of its own.
+
+    Attributes
+    ----------
+    value : Tensor
+    switches : dict
+    gauges : dict
+        The kind and the argument of each function of time.
+    blind_to_time, blind_to_jumps : bool
+        Whether t, and whether something that gradients depend on, was used out of sight.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        arguments: Sequence[Tensor],
+        held: Levels,
+        whole: bool = True,
+        before: "Reading | None" = None,
+        cut: Mapping[Key, Tensor] | None = None,
+    ) -> None:
+        self.arguments = arguments
+        self.held = held
+        self.whole = whole
+        self.earlier = None if before is None else before.switches
+        self.cut = cut or {}
+        self.switches: dict[Key, Switch] = {}
+        self.gauges: dict[Key, tuple[int, Tensor]] = {}
+        self.detached: dict[Key, Tensor] = {}
+        self.sharpness = 1.0
+        self.blind_to_time = False
+        self.blind_to_jumps = False
+        self._met: Counter[Key] = Counter()
+        # Each tensor is kept beside its bits, so that no other can take its id.
+        self._marks = {id(x): (x, STATE) for x in arguments[1:]}
+        self._marks[id(arguments[0])] = arguments[0], TIME
+        with uncompiled(), self:
+            self.value = function(*arguments)
+        self.blind_to_jumps |= bool(self._bits(self.value) & CHOICE)
+        self._marks.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A checkpoint would run the operation again later, when no switch is held.
+        with outside_checkpoints() if self.held else NOTHING:
+            return self._watch(func, args, kwargs or {}, inspect.currentframe())
+
+    def _watch(self, func: Any, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
+        full_name = getattr(func, "__name__", "")
+        name = full_name.strip("_")
+        sources = _sources(name, args, kwargs)
+        bits = self._bits(sources)
+        if not bits:
+            if self.blind_to_time and name in ops.SWITCHES:  # as in float(t) > c
+                self.blind_to_jumps |= any(x.requires_grad for x in _tensors(sources))
+            return func(*args, **kwargs)
+        if full_name in ops.ESCAPES:
+            self.blind_to_time |= bool(bits & TIME)
+            learned = args[0].requires_grad and not self.arguments[0].requires_grad
+            self.blind_to_jumps |= bits != TIME or learned
+            return func(args[0].detach(), *args[1:], **kwargs)
+
+        caller = frame.f_back if frame else None
+        place = name, caller and (caller.f_code, caller.f_lasti)
+        self._met[place] += 1
+        key = place, self._met[place]
+        if bits & TIME:
+            self._gauge(key, name, args)
+        result = self._switch(key, name, bits, args, kwargs)
+        if result is None:
+            result = func(*args, **kwargs)
+        elif full_name == "__int__":
+            result = int(result)
+        elif full_name in (f"{name}_", "__imod__", "__ifloordiv__") or kwargs.get("inplace"):
+            result = args[0].copy_(result)
+        if name == "detach":
+            result = self.detached[key] = self.cut.get(key, result)
+        self._mark(args[0] if name == "setitem" else result, name, bits, sources)
+        return result
+
+    def _bits(self, value: Any) -> int:
+        bits = 0
+        for x in _tensors(value):
+            if id(x) in self._marks:
+                bits |= self._marks[id(x)][1]
+        return bits
+
+    def _mark(self, result: Any, name: str, bits: int, sources: Any) -> None:
+        """Pass what the sources depend on to the result."""
+        unexplained = name not in ops.SWITCHES and name not in ops.STEADY
+        for x in _tensors(result):
+            own = bits
+            if name in ops.BRANCH_CUTS or (unexplained and not x.is_floating_point()):
+                moving = [s for s in _tensors(sources) if s.is_floating_point() and self._bits(s)]
+                if any(self._bits(s) & STATE or s.requires_grad for s in moving):
+                    own |= CHOICE
+            self._marks[id(x)] = x, own
+        if bits & CHOICE and name in ("bool", "int", "index"):
+            self.blind_to_jumps = True
+
+    def _gauge(self, key: Key, name: str, args: Sequence[Any]) -> None:
+        """Note the argument of a function of time."""
+        if name in ops.SCALES and args:
+            self._note_gauge(key, ops.SCALES[name], args[0])
+        elif name in ops.DIVISIONS and len(args) == 2:
+            self._note_gauge(key, RATIO, args[1])
+        elif name in ops.POWERS and len(args) == 2:
+            base, n = args[::-1] if name == "rpow" else args
+            if self._bits(n) & TIME:
+                self.gauges[key] = TRANSITION, n * torch.as_tensor(base).log()
+                return
+            exponents = numbers(torch.as_tensor(n))
+            # The peaks of cos(u)ⁿ are about √n times as narrow as those of cos(u).
+            self.sharpness = max(self.sharpness, (1 + (exponents**2).max()) ** 0.25)
+            if exponents.min() < 0:
+                self._note_gauge(key, RATIO, base)
+
+    def _note_gauge(self, key: Key, kind: int, x: Any) -> None:
+        if self._bits(x) & TIME and not (kind == RATIO and x is self.arguments[0]):
+            self.gauges[key] = kind, x.detach().clone()
+
+    def _switch(self, key: Key, name: str, bits: int, args: Any, kwargs: Any) -> Tensor | None:
+        """Note a switch. Return its result, if holding it makes that differ from PyTorch's."""
+        rule = ops.SWITCHES.get(name) or (ops.CORNERS.get(name) if bits == TIME else None)
+        replaced = name in ops.UNDIFFERENTIABLE
+        if rule is None or "out" in kwargs or not (self.whole or replaced or key in self.held):
+            return None
+        if not any(x.is_floating_point() and self._bits(x) for x in _tensors((args, kwargs))):
+            return None
+        form = rule(*args, **kwargs)
+        if form is None:
+            return None
+        level = self._level(key, form)
+        self.switches[key] = Switch(name, form, level, not bits & STATE)
+        unchanged = level is form.level or torch.equal(level, form.level)
+        return form.result(level) if form.result and (replaced or not unchanged) else None
+
+    def _level(self, key: Key, form: ops.Form) -> Tensor:
+        level = self.held.get(key)
+        if level is None or level.shape != form.level.shape:
+            return form.level
+        if self.earlier is None:
+            return level
+        if key not in self.earlier:
+            return form.level
+        return level.where(form.argument == self.earlier[key].form.argument, form.level)
+
+
+def numbers(x: Tensor) -> np.ndarray:
+    """A tensor's entries on the host, flat and in float64."""
+    return x.detach().cpu().double().numpy().ravel()
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(part)
+
+
+def _sources(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The arguments whose values matter, and not just their shape or dtype."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return args[1:], kwargs
+    if name == "to" or name.endswith("_as"):
+        return args[0]
+    return (args, kwargs) if kwargs else args

@@ -1,0 +1,278 @@
+"""Jumps and forcing in a field that is written in PyTorch, against closed forms."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from reference import leaf
+from scipy.special import ive
+from torch import nn
+
+import nddekit as nk
+
+F32 = torch.float32
+F64 = torch.float64
+RK4 = {"method": "rk4", "dt": 0.07}
+STEPPING = pytest.mark.parametrize("stepping", [{}, RK4], ids=["adaptive", "fixed"])
+DTYPE = pytest.mark.parametrize("dtype", [F32, F64], ids=["float32", "float64"])
+
+
+def end(field, history, span, delays=(), **options):
+    return nk.solve(nk.DDE(field, delays), history, [0, span], **options).x[-1]
+
+
+def slopes(x, *leaves):
+    return [g.tolist() for g in torch.autograd.grad(x.sum(), leaves)]
+
+
+def branch(g):
+    if g > 0:
+        return 1.0
+    return -1.0
+
+
+SIGNS = {
+    "sign": torch.sign,
+    "in place": lambda g: g.clone().sign_(),
+    "where": lambda g: torch.where(g > 0, 1.0, -1.0),
+    "masks": lambda g: (g >= 0).double() - (g < 0).double(),
+    "both sides": lambda g: 1.0 * (g > 0) - 1.0 * (g <= 0),
+    "heaviside": lambda g: 2 * torch.heaviside(g, torch.zeros_like(g)) - 1,
+    "copysign": lambda g: torch.ones_like(g).copysign(g),
+    "floor": lambda g: 2 * (g / 9).floor() + 1,
+    "ceil": lambda g: 2 * (g / 9).ceil() - 1,
+    "round": lambda g: 2 * (g / 9 + 0.5).round() - 1,
+    "long": lambda g: 2 * (g / 9 + 1).long() - 1,
+    "int": lambda g: 2 * int(g / 9 + 1) - 1,
+    "floor division": lambda g: 2 * (g // 9) + 1,
+    "remainder": lambda g: 2 * (g - g % 9) / 9 + 1,
+    "fmod": lambda g: 2 * (g + 9 - (g + 9).fmod(9)) / 9 - 1,
+    "bucketize": lambda g: 2 * torch.bucketize(g, torch.zeros(1, dtype=g.dtype)) - 1,
+    "threshold": lambda g: nn.functional.threshold(g, 0, -2.0) - g.relu() + 1,
+    "if": branch,
+    "nested": lambda g: branch(g.sign() - 0.5),
+}
+
+
+def relay(x0, tau, c):
+    """x(2) for x' = -x - sign(x(t - tau) - c), if it switches once, after x has fallen to c."""
+    switch = ((x0 + 1) / (c + 1)).log() + tau
+    return (x0 + 1) * math.exp(-2) + 1 - 2 * (switch - 2).exp()
+
+
+@pytest.mark.parametrize("name", SIGNS)
+def test_every_way_to_write_a_relay(name):
+    x0, tau, c = leaves = leaf(0.5), leaf(1.0), leaf(0.1)
+    x = end(lambda t, x, y: -x - SIGNS[name](y - c), x0, 2, tau)
+    assert x.item() == approx(relay(x0, tau, c).item(), abs=1e-6)
+    assert slopes(x, *leaves) == approx(slopes(relay(x0, tau, c), *leaves), rel=1e-5)
+
+
+@STEPPING
+@DTYPE
+def test_a_batch_of_relays_of_which_some_switch_together(stepping, dtype, gradient):
+    x0 = torch.tensor([0.5, 0.5, 0.7, 0.3, 0.5, 0.9] * 2, dtype=dtype, requires_grad=True)
+    tau, c = leaf(1.0), torch.full((12,), 0.1, dtype=dtype, requires_grad=True)
+    weights = torch.arange(1, 13)
+    x = end(lambda t, x, y: -x - (y - c).sign(), x0, 2, tau, gradient=gradient, **stepping)
+    expected = slopes(weights * relay(x0, tau, c), x0, tau, c)
+    for found, right in zip(slopes(weights * x, x0, tau, c), expected, strict=True):
+        assert found == approx(right, rel=2e-4)
+
+
+@STEPPING
+def test_a_switch_on_the_present_state(stepping, gradient):
+    """x rises at the rate a until it reaches c, and then at the rate 3."""
+    x0, a, c = leaves = leaf(0.2), leaf(0.5), leaf(1.0)
+    x = end(lambda t, x: torch.where(x < c, a, 3.0), x0, 2, gradient=gradient, **stepping)
+    assert slopes(x, *leaves) == approx(slopes(c + 3 * (2 - (c - x0) / a), *leaves), rel=1e-6)
+
+
+@STEPPING
+@DTYPE
+def test_a_dead_time_on_a_held_series(stepping, dtype, gradient):
+    values, dead = leaf([0.0, 1, 1]), leaf(0.5)
+    u = nk.Series([0, 1, 10], values, kind="previous")
+    start = torch.zeros((), dtype=dtype)
+    x = end(lambda t, x: u(t - dead) - x, start, 3, gradient=gradient, **stepping)
+    by_dead, by_values = slopes(x, dead, values)
+    assert by_dead == approx(-math.exp(-1.5), rel=1e-4)
+    assert by_values[1] == approx(1 - math.exp(-1.5), rel=1e-4)
+
+
+def test_the_times_of_a_window_and_the_period_of_a_sawtooth(gradient):
+    on, off, period, never = leaves = leaf(1.0), leaf(1.2), leaf(0.8), leaf(50.0)
+
+    def field(t, x):
+        window = 3.0 if on < t < off else 0.0
+        return window + t % period + (t > never)
+
+    exact = 3 * (off - on) + 3 * period**2 / 2 + (3 - 3 * period) ** 2 / 2 + 0 * never
+    x = end(field, 0.0, 3, gradient=gradient)
+    assert x.item() == approx(exact.item())
+    found = torch.autograd.grad(x, leaves, materialize_grads=True)
+    assert [g.item() for g in found] == approx(slopes(exact, *leaves))
+
+
+def test_a_switch_that_a_jump_in_the_history_throws(gradient):
+    tau = leaf(1.0)
+    x = end(lambda t, x, y: -y.sign(), 1.0, 1.5, tau, x0=-1.0, gradient=gradient)
+    assert (x.item(), *slopes(x, tau)) == approx((-1.5, -2))
+
+
+def test_a_switch_that_leaves_zero():
+    """x = t until t = tau, and then sign(y) adds to its slope."""
+    tau = leaf(1.0)
+    assert slopes(end(lambda t, x, y: 1 + y.sign(), 0.0, 1.5, tau), tau) == approx([-1])
+
+
+def test_a_relay_that_switches_many_times():
+    """A triangle wave, whose k-th corner is at x0 + (2k - 1) tau."""
+    x0, tau = leaf(0.3), leaf(0.5)
+    x = end(lambda t, x, y: -y.sign(), x0, 10, tau)
+    assert (x.item(), *slopes(x, x0, tau)) == approx((0.3, 1, 20))
+
+
+def test_a_jump_that_at_first_has_no_effect():
+    x0, tau = torch.linspace(0.2, 3, 20, dtype=F64), leaf(0.5)
+    x = end(lambda t, x, y: torch.stack([-torch.ones_like(x0), (t > 2) * y[0].sign()]),
+            torch.stack([x0, 0 * x0]), 4, tau)  # fmt: skip
+    assert slopes(x[1], tau) == approx([2 * (x0 + 0.5 > 2).sum().item()])
+
+
+def test_a_branch_that_is_undefined_past_its_edge():
+    c = leaf(1.0)
+    x = end(lambda t, x: 1 + (c - t) ** 1.5 if t < c else 0 * x, 0.0, 2)
+    assert (x.item(), *slopes(x, c)) == approx((1.4, 2), rel=1e-4)
+
+
+HAND_WRITTEN = {
+    "where": (lambda h: torch.where(h > 0, h, 0), torch.relu),
+    "mask": (lambda h: h * (h > 0), torch.relu),
+    "elu": (lambda h: torch.where(h < 0, h.exp() - 1, h), nn.functional.elu),
+}
+
+
+@DTYPE
+@pytest.mark.parametrize("name", HAND_WRITTEN)
+def test_a_continuous_where_takes_the_same_steps_as_the_built_in(name, dtype):
+    first, last = nn.Linear(4, 32, dtype=dtype), nn.Linear(32, 2, dtype=dtype)
+    history = torch.randn(256, 2, dtype=dtype)
+    results = []
+    for activation in HAND_WRITTEN[name]:
+        calls = []
+
+        def field(t, x, y, activation=activation, calls=calls):
+            calls.append(t)
+            return last(activation(first(torch.cat([x, y], -1))))
+
+        solution = nk.solve(nk.DDE(field, 0.7), history, [0, 5], **RK4)
+        (gradient,) = torch.autograd.grad(solution.x[-1].square().mean(), first.weight)
+        results.append((solution.steps, len(calls), gradient))
+    (steps, calls, gradient), (usual_steps, usual_calls, expected) = results
+    assert steps == usual_steps and calls < 1.4 * usual_calls
+    assert torch.allclose(gradient, expected, atol=1e-4)
+
+
+def test_a_straight_through_estimate_keeps_the_gradient_that_it_asks_for():
+    x0 = leaf(0.2)
+    x = end(lambda t, x: 1 + x + (x.floor() - x).detach(), x0, 1)
+    assert (x.item(), *slopes(x, x0)) == approx((1.4, math.e), rel=1e-5)
+
+
+UNLOCATED = {
+    "back and forth": (lambda t, x, y: 0.3 - x.sign(), RK4),
+    "left PyTorch": (lambda t, x, y: -x - np.sign(y.item()), {}),
+    "argmax": (lambda t, x, y: -x - torch.stack([-y, y]).argmax(), RK4),
+    "breakpoints=False": (lambda t, x, y: -x - y.sign(), {**RK4, "breakpoints": False}),
+    "random": (lambda t, x, y: -x - y.sign() + 0.01 * torch.randn_like(x), RK4),
+}
+
+
+@pytest.mark.parametrize("cause", UNLOCATED)
+def test_a_jump_that_cannot_be_located_solves_but_has_no_gradient(cause, gradient):
+    field, options = UNLOCATED[cause]
+    x = end(field, 0.5, 2, leaf(1.0), gradient=gradient, **options)
+    assert x.isfinite()
+    with pytest.raises(nk.SolveError, match=cause):
+        x.backward()
+
+
+def test_a_number_that_leaves_pytorch_is_no_jump():
+    seen, tau = [], leaf(1.0)
+    x = end(lambda t, x, y: seen.append(x.item()) or -y, 1.0, 1.5, tau)
+    assert slopes(x, tau) == approx([-0.5])
+
+
+def dose(t):
+    return (50 * (torch.cos(2 * math.pi * (t - 0.5)) - 1)).exp()
+
+
+PULSE = nk.Series([0, 40, 40.1, 40.2, 1000], [0, 0, 10, 0, 0])
+FORCINGS = {
+    "an hour a day": (
+        lambda t: torch.sin(2 * math.pi * t) > 0.99,
+        9,
+        9 * math.acos(0.99) / math.pi,
+    ),
+    "a smooth daily dose": (dose, 5, 5 * ive(0, 50)),
+    "a sharp power": (
+        lambda t: torch.cos(t) ** 400,
+        3 * math.pi,
+        3 * math.pi * math.comb(400, 200) / 2**400,
+    ),
+    "a narrow pulse": (
+        lambda t: torch.exp(-(((t - 731.3) / 0.01) ** 2)),
+        5000,
+        0.01 * math.sqrt(math.pi),
+    ),
+    "a Lorentzian": (lambda t: 1 / (1 + ((t - 700) / 1e-3) ** 2), 5000, 1e-3 * math.pi),
+    "two soft edges": (lambda t: (99 * (t - 700)).sigmoid() * (99 * (701 - t)).sigmoid(), 5000, 1),
+    "a triangle": (lambda t: (1 - (t - 23.2).abs() / 0.1).relu(), 5000, 0.1),
+    "a window": (lambda t: (t - 123.4) ** 2 < 0.01, 5000, 0.2),
+    "a window by abs": (lambda t: abs(t - 123.4) < 0.1, 5000, 0.2),
+    "an if": (lambda t: 1.0 if 700 < t < 700.01 else 0.0, 5000, 0.01),
+    "a remainder": (lambda t: t % 24 < 1, 240, 10),
+    "a Series": (PULSE, 1000, 1),
+    "a pulse outside PyTorch": (
+        lambda t: math.exp(-(((t - 731.3) / 2) ** 2)),
+        5000,
+        2 * math.sqrt(math.pi),
+    ),
+}
+
+
+@DTYPE
+@pytest.mark.parametrize("name", FORCINGS)
+def test_forcing_is_seen_whatever_the_span(name, dtype):
+    forcing, span, area = FORCINGS[name]
+    start = 0.0 if dtype is F32 else area  # a rise from 1e-300 takes many steps
+    x = end(lambda t, x: forcing(t) + 0 * x, torch.tensor([start], dtype=dtype), span)
+    assert x.item() - start == approx(area, rel=1e-3 if dtype is F32 else 1e-5)
+
+
+@pytest.mark.parametrize("cos", [torch.cos, math.cos])
+def test_steps_do_not_keep_time_with_a_period(cos):
+    x = end(lambda t, x: 1 - cos(2 * math.pi * t) + 0 * x, torch.ones(1), 200)
+    assert x.item() == approx(201, rel=1e-3)
+
+
+def test_each_member_has_its_own_pulse():
+    centres = torch.tensor(np.random.default_rng(0).uniform(10, 990, 4))
+    x = end(lambda t, x: (-(((t - centres) / 0.1) ** 2)).exp(), torch.ones(4), 1000)
+    assert x.tolist() == approx([1 + 0.1 * math.sqrt(math.pi)] * 4, rel=1e-4)
+
+
+def test_a_series_follows_a_change_of_its_values():
+    u = nk.Series([0, 1], torch.tensor([1.0, 1.0]))
+    assert u(0.5) == 1
+    u.values[1] = 3
+    assert u(0.5) == 2
+
+
+def test_a_series_that_ends_too_soon():
+    u = nk.Series([0, 1], [1.0, 2.0])
+    with pytest.raises(ValueError, match="ends at t = 1"):
+        end(lambda t, x: u(t) - x, 0.0, 2)
