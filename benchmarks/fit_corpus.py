@@ -183,9 +183,9 @@ CORPUS = [
     ),
     HardFit(
         "subjects",
-        systems.logistic(tau=[0.6, 1.0, 1.4, 1.8, 2.2, 2.6]),
+        systems.logistic(tau=np.linspace(0.5, 2.7, 12)),
         0.5,
-        span(40, 61),
+        span(60, 31),
         {"individual": ["tau"]},
     ),
 ]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from .likelihood import Likelihood
-from .search import Pool, converge, sweep
+from .search import Pool, converge, search_round
 from .setup import Setup
 
 MOST_TESTS = 6  # with more delays than this, they are tested together
@@ -51,7 +51,7 @@ def least_loss(
     box = likelihood.setup.box.holding(np.array(absence.positions), absence.value)
     starts = box.clip(known.z[:3])
     if np.any(box.low < box.high):
-        rough = sweep(likelihood, box, starts, 1, rng)
+        rough = search_round(likelihood, box, starts, 1, rng)
         starts = np.concatenate([rough.z[:3], starts[:1]])
     loss = likelihood.exact(starts[:1], False).loss[0]
     if hopeless < loss < np.inf:

@@ -37,9 +37,8 @@ class Assessment:
     share: float = 0.0  # of the variance, in the part that has memory
     memory: float = 0.0
     links: np.ndarray | tuple[()] = ()  # (m - 1,), correlation of successive values of that part
-    deviance: float = (
-        np.nan
-    )  # Σ (e² / S + log S) under the likeliest noise, to set against a filter
+    # Σ (e² / S + log S) under the likeliest noise. Process noise must do better to be believed.
+    deviance: float = np.nan
 
     @classmethod
     def of_known_noise(cls, J: np.ndarray, sd: float, freedom: float) -> "Assessment":
@@ -64,7 +63,7 @@ class _Candidate(NamedTuple):
     memory: float
     prior: float
     gram: np.ndarray  # Xᵀ R⁻¹ X, where X holds the parameters' directions and then the residuals
-    filling: np.ndarray  # Uᵀ R U, the middle of the sandwich
+    middle: np.ndarray  # Uᵀ R U, the middle of the sandwich
     log_determinant: float
 
 
@@ -109,11 +108,13 @@ def assess(
     deviance += [candidate.log_determinant for candidate in candidates]
     weights = softmax(np.log([candidate.prior for candidate in candidates]) - deviance / 2)
 
-    fillings = np.array([candidate.filling for candidate in candidates])
-    sandwiches = inverse @ (variances[:, None, None] * fillings) @ inverse.T
-    covariance, doubt = _average(sandwiches, weights)
+    middles = np.array([candidate.middle for candidate in candidates])
+    sandwiches = inverse @ (variances[:, None, None] * middles) @ inverse.T
+    covariance, disagreement = _average(sandwiches, weights)
     best = 0 if weights[0] > 0.5 else 1 + int(np.argmax(weights[1:]))
-    freedom = 2 / (2 / spare + doubt)  # a variance of f degrees of freedom has a doubt of 2 / f
+    # The logarithm of a variance with f degrees of freedom has the variance 2 / f. The candidates'
+    # disagreement adds to that, which is the same as having fewer degrees of freedom.
+    freedom = 2 / (2 / spare + disagreement)
     errors = Errors(covariance, inverse @ inverse.T, blind, freedom, variances[best])
 
     share, memory = candidates[best].share, candidates[best].memory
@@ -144,9 +145,9 @@ def _candidates(
         for share, weight in SHARES.items():
             # R = share P⁻¹ + (1 - share) I, and so R⁻¹ = (share I + (1 - share) P)⁻¹ P.
             pivots, _, solved, _ = dptsv(share + (1 - share) * diagonal, (1 - share) * off, PX)
-            filling = share * slow + (1 - share) * white
+            middle = share * slow + (1 - share) * white
             log_determinant = slow_determinant + np.log(pivots).sum()
-            yield _Candidate(share, memory, weight * prior, X.T @ solved, filling, log_determinant)
+            yield _Candidate(share, memory, weight * prior, X.T @ solved, middle, log_determinant)
 
 
 def _average(covariances: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

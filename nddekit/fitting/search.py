@@ -25,6 +25,10 @@ CONVERGED = 3e-4  # a fall of the loss, in units of one measurement's share, tha
 
 CELLS = 30  # to a unit of the search coordinate: trials in the same cell count as one
 GROWTH = 2.5  # of the fitted stretch, from one horizon to the next
+LEAST_TRIALS = 12  # in a round of effort 1, which has more for each parameter
+TRIALS_PER_PARAMETER = 4
+DRAWS_PER_TRIAL = 4  # random starts are cheap to judge, and only the best of them descend
+WORTH_DRAWING = 0.3
 IN_STEP = 60  # paces: about as far as a random start can keep in step with the data
 
 
@@ -134,12 +138,14 @@ def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
     return descend(objective, box, z, steps=30, tolerance=1e-9 / objective.count, close=True)
 
 
-def thin(pool: Pool, box: Box, count: int, rng: Generator) -> Pool:
+def thin(pool: Pool, box: Box, count: int) -> Pool:
     """Keep the best `count` distinct members."""
     pool = pool.best()
-    cell_hash = np.round(box.squash(pool.z) * CELLS) @ rng.random(pool.z.shape[1])
-    first_in_cell = np.unique(cell_hash, return_index=True)[1]
-    return pool.take(np.sort(first_in_cell)[:count])
+    cells = np.round(box.squash(pool.z) * CELLS).astype(int)
+    best_in_cell: dict[bytes, int] = {}
+    for member, cell in enumerate(cells):
+        best_in_cell.setdefault(cell.tobytes(), member)
+    return pool.take(np.array(list(best_in_cell.values())[:count], int))
 
 
 def horizons(setup: Setup) -> list[float]:
@@ -153,21 +159,26 @@ def horizons(setup: Setup) -> list[float]:
     return [*np.geomspace(first, 1, 1 + stages)[:-1], 1.0]
 
 
-def sweep(
+def search_round(
     likelihood: Likelihood, box: Box, starts: np.ndarray, effort: int, rng: Generator
 ) -> Pool:
     """One round of the search, from `starts` and fresh draws. Its cost grows with `effort`."""
     setup = likelihood.setup
     unknowns = sum(not box.parameters[q].nuisance for q in setup.parameters.positions(0))
-    size = (12 + 4 * unknowns) * effort
+    size = (LEAST_TRIALS + TRIALS_PER_PARAMETER * unknowns) * effort
     z = starts
     for fraction in [1.0] if likelihood.forgets else horizons(setup):
         rough = likelihood.objective(fraction, effort)
-        hope = min(1.0, IN_STEP * setup.pace / (fraction * setup.span) + likelihood.forgets)
-        if hope > 0.3 or z is starts:
-            drawn = box.draw(rng, 4 * size, effort)
-            fresh = thin(Pool(drawn, rough(drawn, False).loss), box, size // 2, rng)
+        # The share of this stretch over which a random start might keep in step with the data. As
+        # it falls, fresh draws stop being worth their cost, and fewer trials are carried on.
+        in_step = min(1.0, IN_STEP * setup.pace / (fraction * setup.span))
+        if likelihood.forgets:
+            in_step = 1.0
+        if in_step > WORTH_DRAWING or z is starts:
+            drawn = box.draw(rng, DRAWS_PER_TRIAL * size, effort)
+            fresh = thin(Pool(drawn, rough(drawn, False).loss), box, size // 2)
             z = np.concatenate([z, fresh.z, starts])
-        survivors = thin(descend(rough, box, z, steps=4), box, max(int(size * hope) // 2, 4), rng)
+        carried = max(int(size * in_step) // 2, 4)
+        survivors = thin(descend(rough, box, z, steps=4), box, carried)
         z = survivors.z if len(survivors.z) else starts
-    return thin(descend(rough, box, z, steps=12, tolerance=1e-3), box, size, rng)
+    return thin(descend(rough, box, z, steps=12, tolerance=1e-3), box, size)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from .likelihood import Likelihood, Query
-from .search import Pool, sweep
+from .search import Pool, search_round
 from .strategy import Found, minima
 
 LONG_RECORD = 30  # paces: anything shorter can be followed in one go
@@ -32,7 +32,7 @@ def try_segments(
     if not white:
         reach = min(setup.reach, 12 * pace * effort, setup.span / 5)
         trial = likelihood.on(replace(setup, reach=reach, segment=TRIAL_SEGMENT * pace))
-        z = sweep(trial, setup.box, z, effort, rng).z[:3]
+        z = search_round(trial, setup.box, z, effort, rng).z[:3]
     if not len(z):
         return z
     rate = divergence(likelihood, z[0])

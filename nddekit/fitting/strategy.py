@@ -13,7 +13,8 @@ from nddekit.progress import progress
 from .bounds import roomier, widened
 from .box import Box
 from .likelihood import NEGLIGIBLE, RESOLUTION, Likelihood, LossFunction
-from .search import CONVERGED, Pool, converge, polish, sweep, thin
+from .search import CONVERGED, Pool, converge, polish, search_round, thin
+from .shots import ROUGH_ROWS
 from .spline import Spline
 
 EFFORTS = (1, 2, 4, 8, 16)
@@ -22,6 +23,14 @@ MOST_WIDENINGS = 3
 MOST_RETUNINGS = 8
 PLAUSIBLE = 6  # a rise of the loss, in variances of one measurement, that data seldom reject
 EXACT = 1e-7  # a share of the data's variance that leaves nothing to explain
+STALLED = 0.99  # a round that leaves this share of the loss has found nothing new
+UNCHANGED = 0.999  # and wider bounds that leave this share have not helped
+# A rough minimum is converged if its loss is within this factor of the best. The factor grows by
+# FEW_DATA / (spare measurements), since few data reject little.
+CONTENDING = 1.3
+FEW_DATA = 20
+MOST_CONTENDERS = 10
+ROUGH_ERROR = 1e-3  # what the rough solver may add to the loss, for each measurement that it sees
 
 
 class Found(NamedTuple):
@@ -62,7 +71,7 @@ def estimate(
                 "looked into the future, or was not positive on a log scale. Check that nk.solve "
                 "works at the starting values, and give bounds around them"
             )
-        improved = pool.loss[0] < 0.999 * before
+        improved = pool.loss[0] < UNCHANGED * before
         wider = widened(likelihood.setup, pool.z[0])
         if wider is None or not improved or attempt == MOST_WIDENINGS:
             break
@@ -85,18 +94,18 @@ def minima(
     pool = Pool(starts[:0], np.zeros(0))
     for effort in progress(efforts, "searching"):
         before = pool.loss.min(initial=np.inf)
-        rough = sweep(likelihood, box, starts, effort, rng)
+        rough = search_round(likelihood, box, starts, effort, rng)
         if not len(rough.z):
             continue
         fine = likelihood.accurate_near(rough.z[0])
         found = converge(fine, box, contenders(likelihood, rough))
-        pool = thin(pool.joined(found), box, KEPT, rng)
+        pool = thin(pool.joined(found), box, KEPT)
         if not len(pool.z):
             continue
         subjects = any(p.experiment is not None and not p.measured for p in box.parameters)
-        if subjects and (effort <= 2 or pool.loss[0] < 0.99 * before):
+        if subjects and (effort <= 2 or pool.loss[0] < STALLED * before):
             found = converge(fine, box, one_by_one(likelihood, box, pool.z[0], rng))
-            pool = thin(pool.joined(found), box, KEPT, rng)
+            pool = thin(pool.joined(found), box, KEPT)
 
         left, white = likelihood.misfit(pool.z[0])
         if reconsider and effort <= 2:
@@ -105,7 +114,7 @@ def minima(
                 return advice
             starts = np.concatenate([advice, starts])
         enough = _least_effort(left, white)
-        stalled = pool.loss[0] > 0.99 * before
+        stalled = pool.loss[0] > STALLED * before
         if left < EXACT or enough == 1 or (effort >= enough and stalled):
             break
     return Found(likelihood, pool)
@@ -123,12 +132,12 @@ def _least_effort(left: float, white: bool) -> int:
 def contenders(likelihood: Likelihood, rough: Pool) -> np.ndarray:
     """Those rough minima that might turn out to be the best, or its rivals."""
     count = likelihood.exact.count
-    slack = 1.3 + 20 / max(count - rough.z.shape[1], 1)  # few data reject little
+    slack = CONTENDING + FEW_DATA / max(count - rough.z.shape[1], 1)
     if any(isinstance(stretch.history, Spline) for stretch in likelihood.setup.stretches):
         slack *= 2  # the rough loss took the noisy data for the history
-    solver_error = 1e-3 * min(count, 400)
+    solver_error = ROUGH_ERROR * min(count, ROUGH_ROWS)
     close = rough.loss < slack * rough.loss[0] + solver_error
-    return rough.z[close][:10]
+    return rough.z[close][:MOST_CONTENDERS]
 
 
 def one_by_one(likelihood: Likelihood, box: Box, z: np.ndarray, rng: Generator) -> np.ndarray:
@@ -141,7 +150,7 @@ def one_by_one(likelihood: Likelihood, box: Box, z: np.ndarray, rng: Generator) 
         own = np.array([p.experiment == experiment for p in free])
         alone = likelihood.on(replace(likelihood.setup, only=experiment))
         held = box.holding(np.flatnonzero(~own), z[~own])
-        found = sweep(alone, held, z[None], 1, rng)
+        found = search_round(alone, held, z[None], 1, rng)
         z = found.z[0] if len(found.z) else z
     return z[None]
 
@@ -165,9 +174,8 @@ def conclude(likelihood: Likelihood, pool: Pool) -> Found:
     pool = _estimate_first(exact, box, pool)
     if len(box.delays):
         # The loss is flat in a delay that outlasts the record. See whether the bound fits as well.
-        edges = np.tile(pool.z[:3], (len(box.delays), 1, 1))
-        edges[np.arange(len(box.delays)), :, box.delays] = box.high[box.delays, None]
-        edges = edges.reshape(-1, len(box.low))
+        positions = np.arange(len(box.high))
+        edges = np.vstack([np.where(positions == q, box.high, pool.z[:3]) for q in box.delays])
         pool = pool.joined(Pool(edges, np.maximum(exact(edges, False).loss, pool.loss[0])))
     return Found(likelihood, pool)
 

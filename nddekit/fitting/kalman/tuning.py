@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from nddekit.progress import progress
 
-from ..search import Pool, descend, sweep, thin
+from ..search import Pool, descend, search_round, thin
 from . import telling
 from .filtered import FilteredNoise
 from .posing import MOST_CUTS, MOST_PAST, measured_columns
@@ -95,7 +95,7 @@ def search(
 
     found = Fitted(likelihood, Pool(starts[:0], np.zeros(0)))
     for effort in progress(efforts, "searching"):
-        rough = sweep(likelihood, searched, starts, effort, rng)
+        rough = search_round(likelihood, searched, starts, effort, rng)
         rows = likelihood.objective(effort=effort).count
         close = rough.loss < rough.loss.min(initial=np.inf) * np.exp(CONTENDING / rows)
         z = _apart(likelihood, rough.z[close], found.pool.z)[:FINALISTS]
@@ -106,7 +106,7 @@ def search(
             continue
         if (simple and likelihood.misfit(found.best)[1]) or found.gain(before) < 1:
             break
-    return Fitted(likelihood, thin(found.pool, box, FINALISTS, rng))
+    return Fitted(likelihood, thin(found.pool, box, FINALISTS))
 
 
 def searched_again(found: Fitted, rng: Generator) -> Fitted:
