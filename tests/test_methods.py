@@ -52,6 +52,7 @@ def test_a_method_declares_whether_it_reuses_a_stage():
         ({"b": [2 / 9, 1 / 3, 4 / 8]}, "b meet the conditions of order 0"),
         ({"a": [[1 / 2], [1 / 4, 1 / 2]]}, "b meet the conditions of order 2"),
         ({"embedded": [1, 0, 0]}, "embedded meet the conditions of order 1"),
+        ({"order": 2, "b": [0, 1, 0], "embedded": [2 / 9, 1 / 3, 4 / 9]}, "swap the two"),
         ({"dense": [[2 / 9, 1 / 3, 4 / 9]]}, "dense meet"),
         ({"a": [[1 / 2]]}, "a needs rows"),
     ],
@@ -59,4 +60,4 @@ def test_a_method_declares_whether_it_reuses_a_stage():
 def test_a_wrong_tableau_is_refused(changes, message):
     right = {"a": [[1 / 2], [0, 3 / 4]], "b": [2 / 9, 1 / 3, 4 / 9], "embedded": [0, 1, 0]}
     with pytest.raises(ValueError, match=message):
-        tableau(3, **right | changes)
+        tableau(**{"order": 3} | right | changes)

@@ -7,6 +7,17 @@ Start with these four:
     lookups     reading the past, and the transpose of doing so
     sweep       the adjoint λ, carried from the end to the start
 
+The *transpose* of an operation is its `backward()`: it carries λ from the results to the arguments.
+The transpose of `x` is called `unx`, and stands beside it. A few more words recur:
+
+    piece       one polynomial of the past, in the fraction u of its width. Each step leaves one
+    source      something that can be read at an earlier time: the solution, or a measured input
+    segment     a run of a source's pieces between two breakpoints
+    lookup      one delayed reading in the equation, such as y = x(t - τ)
+    row, bank   a vector the size of the state, and a stack of them
+    lane        a further vector that travels beside a row, such as its derivative in a parameter
+    slot        where one evaluation of f is recorded, for its transpose
+
 The rest can be read in any order, or skipped:
 
     methods     the tableaus, and in `conditions` the order conditions that they must meet

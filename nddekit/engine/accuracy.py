@@ -14,7 +14,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .outcome import NO_LOOKUP, UNRESOLVED, fail
-from .primitives import Floats, sized
+from .primitives import TINY, Bank, Floats, sized
 
 if TYPE_CHECKING:
     from .work import Work
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # it is the error of the embedded, lower-order solution.
 SMOOTH_SLACK = 200.0
 LONG_SOLVE = 300  # steps, beyond which errors add up, and the slack grows like √steps
-LEAST_RTOL = 1e-13
+FINEST_RTOL = 1e-13  # below this, the estimate itself is rounding
 # At a corner of f that the steps do not stop on, the estimate is too low: up to ten times on the
 # coarse mesh of a loose tolerance, and a hundred times on a fine one.
 COARSE_CORNER_SLACK = 20.0
@@ -50,6 +50,8 @@ class Accuracy:
     allowed: Floats = sized("groups")
     error_at: Floats = sized("swept pieces", "groups")
     sensitivity: float  # the most that the loss changes when a state changes by its own size
+
+    kept_lam: Bank = sized(1, "sweep row")
 
     rounds: int  # of refinement so far
     slack: float
@@ -81,7 +83,8 @@ def take_stock(w: Work, n: int) -> None:
         peak = w.tolerance.peak[i]
         accuracy.size[g] = rows.worst(size)
         accuracy.error[g] = rows.worst(abs(lam[0, rows.second_lane(i)]))
-        sensitivity = rows.worst(size * (peak + usual * (peak == 0)))
+        scale = peak + usual * (peak == 0)
+        sensitivity = rows.worst(size * scale)
         accuracy.sensitivity = max(accuracy.sensitivity, sensitivity)
         g += 1
     for g in range(accuracy.groups):
@@ -111,7 +114,7 @@ def refine(w: Work, converged: bool) -> bool:
 def gradient_tolerance(w: Work) -> float:
     """The error that each group may have, as a fraction of its size."""
     rtol = w.options.rtol
-    tolerance = max(rtol, LEAST_RTOL) * w.accuracy.slack
+    tolerance = max(rtol, FINEST_RTOL) * w.accuracy.slack
     if not w.accuracy.cornered:
         return tolerance
     slack = COARSE_CORNER_SLACK if rtol > COARSE_RTOL else FINE_CORNER_SLACK
@@ -131,7 +134,7 @@ def present_excess(w: Work) -> float:
     worst = 0.0
     for g in range(accuracy.groups):
         usual = accuracy.unit[g] * accuracy.sensitivity if g < w.field.groups else largest_lam
-        accuracy.allowed[g] = tolerance * (accuracy.summit[g] + NEGLIGIBLE * usual) + 1e-300
+        accuracy.allowed[g] = tolerance * (accuracy.summit[g] + NEGLIGIBLE * usual) + TINY
         if not math.isfinite(accuracy.error[g] + accuracy.size[g]):
             return math.inf
         worst = max(worst, accuracy.error[g] / accuracy.allowed[g])
@@ -141,7 +144,7 @@ def present_excess(w: Work) -> float:
 def history_excess(w: Work) -> float:
     """The same for the history's gradient, judged by the response to shifting all of it at once."""
     sweep = w.sweep
-    kept = sweep.lam_reused  # which the finished sweep no longer needs
+    kept = w.accuracy.kept_lam
     w.rows.put(kept, 0, 1.0, sweep.lam, 0)
     for n in range(w.mesh.history, w.mesh.first):
         w.rows.add(sweep.lam, 0, 1.0, sweep.advanced[n], 0)
@@ -188,7 +191,8 @@ def split_step(w: Work, n: int, parts: int) -> None:
     """
     mesh = w.mesh
     stops = w.stops
-    for part in range(mesh.rough[n], parts):  # a breakpoint will be found again
+    first = 1 if mesh.rough[n] else 0  # a breakpoint needs no stop, as it will be found again
+    for part in range(first, parts):
         if stops.count < mesh.room:
             stops.time[stops.count] = mesh.left[n] + mesh.width[n] * part / parts
             stops.pinned[stops.count] = part == 0

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .work import Work
 
 DESCENDANTS = 250  # of one breakpoint; with many delays, error control finds the smoother ones
+PLAIN_BREAKS = 2  # that a constant history has: its opening, and the initial time
 ENDLESS = 2**62  # the depth at which breakpoints are followed for ever
 FUTURE_SLACK = 1e-6  # of a step: a delay that vanishes may be this far below zero
 
@@ -110,13 +111,16 @@ def choose_depth(w: Work, delays: int) -> int:
     shortest = w.lookups.shortest
     # On a mesh with period τ every lookup falls where a stage once did, which keeps the order of
     # the delay's gradient. But the corners of a finely sampled Series would set the step for ever.
-    corners = w.breaks.given - 2
+    corners = w.breaks.given - PLAIN_BREAKS
     if delays == 1 and 0 < dt <= shortest < math.inf and corners * dt <= shortest:
         return ENDLESS
+    # A breakpoint's descendants are the sums of fewer than `depth` delays: a binomial coefficient.
     depth = 2
     descendants = 1 + delays
-    while depth < w.method.order and descendants * (delays + depth) <= DESCENDANTS * depth:
+    while depth < w.method.order:
         descendants = descendants * (delays + depth) // depth
+        if descendants > DESCENDANTS:
+            break
         depth += 1
     return depth
 
@@ -175,15 +179,17 @@ def cross(w: Work, n: int, j: int, direction: int, speed: float) -> None:
     level = level_ahead(w, j, direction)
     w.mesh.rough[n] = 1
     jump = NO_JUMP
+    new_level = max(level, 0) + 1  # a jump in one derivative of f is one in the next of x
     if level <= 0 and w.jumps.wanted:
         jump = w.jumps.count
         jump_across(w, n, j, direction, speed)
-        level = -1 if any_fired(w, jump) else 0
+        if any_fired(w, jump):  # then x itself has jumped
+            new_level = 0
     elif level == 0 and speed != 0:
         kick_across(w, n, j, direction, speed)
     else:
         move(w, j, direction)
-    record_break(w, n, level + 1, jump)  # a jump in one derivative of f is one in the next of x
+    record_break(w, n, new_level, jump)
 
 
 def record_break(w: Work, n: int, level: int, jump: int) -> None:
@@ -222,9 +228,9 @@ def strays(w: Work, slot: int) -> bool:
     return False
 
 
-def strays_at(w: Work, n: int, theta: float) -> bool:
-    """The same at a fraction θ of piece n."""
-    probe(w, n, theta)
+def strays_at(w: Work, n: int, u: float) -> bool:
+    """The same at a fraction u of piece n."""
+    probe(w, n, u)
     return strays(w, SCRATCH_SLOT)
 
 
@@ -317,27 +323,27 @@ def first_turn_outside(w: Work, n: int, j: int, before: float) -> float:
     return before
 
 
-def course_slope(w: Work, j: int, theta: float) -> float:
-    """A positive multiple of dα_j/dθ, from the quartic through α_j at the quarters of the step."""
+def course_slope(w: Work, j: int, u: float) -> float:
+    """A positive multiple of dα_j/du, from the quartic through α_j at the quarters of the step."""
     course = w.crossing.course
-    u = QUARTERS * theta - 2  # the quarters are at u = -2, ..., 2
+    v = QUARTERS * u - 2  # the quarters are at v = -2, ..., 2
     near_odd = course[3, j] - course[1, j]
     far_odd = course[4, j] - course[0, j]
     near_even = (course[3, j] - course[2, j]) + (course[1, j] - course[2, j])
     far_even = (course[4, j] - course[2, j]) + (course[0, j] - course[2, j])
     return (
         (8 * near_odd - far_odd)
-        + (16 * near_even - far_even) * u
-        + 3 * (far_odd - 2 * near_odd) * u**2
-        + 2 * (far_even - 4 * near_even) * u**3
+        + (16 * near_even - far_even) * v
+        + 3 * (far_odd - 2 * near_odd) * v**2
+        + 2 * (far_even - 4 * near_even) * v**3
     )
 
 
-def speed_at(w: Work, n: int, j: int, theta: float) -> float:
-    """dα_j/dt at a fraction θ of piece n."""
-    probe(w, n, theta + SPEED_SHIFT)
+def speed_at(w: Work, n: int, j: int, u: float) -> float:
+    """dα_j/dt at a fraction u of piece n."""
+    probe(w, n, u + SPEED_SHIFT)
     after = w.lookups.at[SCRATCH_SLOT, j]
-    probe(w, n, theta - SPEED_SHIFT)
+    probe(w, n, u - SPEED_SHIFT)
     before = w.lookups.at[SCRATCH_SLOT, j]
     return (after - before) / (2 * SPEED_SHIFT * w.mesh.width[n])
 

@@ -1,7 +1,7 @@
 """Butcher's order conditions, with which a tableau checks itself and finds its dense output.
 
-There is one condition for each rooted tree. Weights b(θ) give x(t + θh) to order p if
-b(θ) · Φ = θ^q / γ for every tree with q ≤ p nodes, where Φ and γ belong to the tree.
+There is one condition for each rooted tree. Weights b(u) give x(t + uh) to order p if
+b(u) · Φ = u^q / γ for every tree with q ≤ p nodes, where Φ and γ belong to the tree.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ def order_of(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def dense_order_of(a: np.ndarray, b: np.ndarray, dense: np.ndarray) -> int:
-    """The order of the polynomial in θ. It must start with the first stage's slope and end at b."""
+    """The order of the polynomial in u. It must start with the first stage's slope and end at b."""
     for order in range(1, len(dense) + 1):
         matrix, wanted = _dense_conditions(a, b, order, len(dense))
         if abs(matrix @ dense.ravel() - wanted).max() > SLACK:
@@ -48,7 +48,7 @@ def dense_order_of(a: np.ndarray, b: np.ndarray, dense: np.ndarray) -> int:
 
 
 def continuous_weights(a: np.ndarray, b: np.ndarray, order: int) -> np.ndarray:
-    """The weights of θ, θ², ... that come nearest to meeting the conditions of this order."""
+    """The weights of u, u², ... that come nearest to meeting the conditions of this order."""
     degree = max(order, min(len(b), 2))  # a line cannot both start with a slope and end at b
     matrix, wanted = _dense_conditions(a, b, order, degree)
     return np.linalg.lstsq(matrix, wanted)[0].reshape(degree, len(b))

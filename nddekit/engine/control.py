@@ -41,7 +41,8 @@ FIXED_STRETCH = 1e-6
 OVERLAP_COST = 3  # a step that looks into itself costs about this many plain ones
 SHORTEST_STEP = 1e-15  # of the time itself, which is a few units of its rounding
 SHORTEST_SHARE = 1e-3  # of the resolution, near the time zero
-MOST_TRUSTED = 200
+MOST_TRUSTED = 120
+TRUST_GROWTH = 1.2  # each step on trust is this much longer, to get clear of the rounding of t
 FRESH_START = 1e3  # times the resolution: the step after a breakdown has been mended
 
 PACE_WINDOW = 1000  # steps from which the length of the whole solve is forecast
@@ -179,7 +180,7 @@ def shorten(w: Work, n: int, error: float) -> None:
     if cross_blindly(w) or allow_for_rounding(w):
         control.h = FRESH_START * w.mesh.resolution
     elif may_trust(w):
-        control.h = shortest_step(w)
+        control.h = shortest_step(w) * TRUST_GROWTH**control.trusted
         control.trusting = 1
         control.trusted += 1
     else:
@@ -193,7 +194,7 @@ def shortest_step(w: Work) -> float:
 
 
 def may_trust(w: Work) -> bool:
-    """Whether to take the shortest step whatever its error, and to check that after the march.
+    """Whether to take a very short step whatever its error, and to check that after the march.
 
     A sudden onset needs a few such steps. They soon look like a blow-up, but the first does not.
     """

@@ -116,6 +116,7 @@ def attempt(w: Work, n: int, end: float) -> float:
     step.misfit = scaled_size(w, step.error)
     if w.control.trusting and math.isfinite(step.misfit):
         return 0.0
+    # Crowding grows like h. Raised to this power it grows like an error, and is treated as one.
     return max(step.misfit, crowding(w, n, first_slot(w, n)) ** (method.error_order + 1))
 
 

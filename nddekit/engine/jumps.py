@@ -246,4 +246,4 @@ def seed_shifts(w: Work) -> None:
 
 def slot_of(w: Work, k: int) -> int:
     """The first of jump k's two slots."""
-    return w.jumps.first_slot + 2 * k * w.sweep.taped
+    return w.jumps.first_slot + (2 * k if w.sweep.taped else 0)

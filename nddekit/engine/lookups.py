@@ -62,13 +62,13 @@ def look_up(w: Work, n: int, newest: int, slot: int, t: float, side: float) -> N
             lookups.at[slot, j] = s
             lookups.read[slot, j] = piece
         piece = lookups.read[slot, j]
-        theta = position(mesh, piece, s)
-        w.rows.mix(z, 1 + j, reading(w, j, piece, theta), mesh.coef[piece], TERMS)
+        u = position(mesh, piece, s)
+        w.rows.mix(z, 1 + j, reading(w, j, piece, u), mesh.coef[piece], TERMS)
         if lookups.staircase[j]:
             w.rows.put(z, 1 + j, lookups.stair[j], z, 1 + j)
         elif w.field.carrying:
             slope = w.step.spare
-            w.rows.mix(slope, 0, reading_rate(w, j, piece, theta), mesh.coef[piece], TERMS)
+            w.rows.mix(slope, 0, reading_rate(w, j, piece, u), mesh.coef[piece], TERMS)
             w.field.drift(time_slot(w, slot, j), j, z, z, 1 + j, slope, 0)
 
 
@@ -79,28 +79,28 @@ def unlook(w: Work, slot: int) -> None:
     lam_z = w.sweep.lam_z
     for j in range(lookups.count - 1, -1, -1):
         piece = lookups.read[slot, j]
-        theta = position(mesh, piece, lookups.at[slot, j])
+        u = position(mesh, piece, lookups.at[slot, j])
 
         # The advanced term: f_yᵀ λ is left with the piece at t - τ, until the sweep gets there.
-        w.rows.unmix(w.sweep.advanced[piece], TERMS, reading(w, j, piece, theta), lam_z, 1 + j)
+        w.rows.unmix(w.sweep.advanced[piece], TERMS, reading(w, j, piece, u), lam_z, 1 + j)
 
         if w.field.learning:
-            # ∂J/∂τ += <f_yᵀ λ, x'(t - τ)>
-            slope = w.step.spare
-            w.rows.mix(slope, 0, reading_rate(w, j, piece, theta), mesh.coef[piece], TERMS)
+            slope = w.step.spare  # x'(t - τ)
+            w.rows.mix(slope, 0, reading_rate(w, j, piece, u), mesh.coef[piece], TERMS)
+            # ∂J/∂τ += <f_yᵀ λ, x'(t - τ)>. The field keeps that sum, as it knows what τ is made of.
             w.field.undrift(time_slot(w, slot, j), j, lam_z, 1 + j, slope, 0, lam_z)
 
 
 @inline
-def reading(w: Work, j: int, piece: int, theta: float) -> Weights:
+def reading(w: Work, j: int, piece: int, u: float) -> Weights:
     """The weights that turn a piece's coefficients into the value of lookup j."""
-    return rates(w.mesh, piece, theta) if w.lookups.neutral[j] else powers(theta)
+    return rates(w.mesh, piece, u) if w.lookups.neutral[j] else powers(u)
 
 
 @inline
-def reading_rate(w: Work, j: int, piece: int, theta: float) -> Weights:
+def reading_rate(w: Work, j: int, piece: int, u: float) -> Weights:
     """The same for that value's derivative in α_j."""
-    return bends(w.mesh, piece, theta) if w.lookups.neutral[j] else rates(w.mesh, piece, theta)
+    return bends(w.mesh, piece, u) if w.lookups.neutral[j] else rates(w.mesh, piece, u)
 
 
 @inline
@@ -165,17 +165,17 @@ def move(w: Work, j: int, direction: int) -> None:
         w.lookups.segment[j] += direction
 
 
-def probe(w: Work, n: int, theta: float) -> None:
-    """Fill z at a fraction θ of piece n, outside of any stage."""
-    probe_into(w, SCRATCH_SLOT, n, theta)
+def probe(w: Work, n: int, u: float) -> None:
+    """Fill z at a fraction u of piece n, outside of any stage."""
+    probe_into(w, SCRATCH_SLOT, n, u)
 
 
-def probe_into(w: Work, slot: int, n: int, theta: float) -> None:
+def probe_into(w: Work, slot: int, n: int, u: float) -> None:
     """The same, recorded in a slot."""
     mesh = w.mesh
     outside = w.lookups.outside  # only the stages count as reading beyond a source
-    w.rows.mix(w.step.z, 0, powers(theta), mesh.coef[n], TERMS)
-    look_up(w, n, n, slot, mesh.left[n] + theta * mesh.width[n], 0.5 - theta)
+    w.rows.mix(w.step.z, 0, powers(u), mesh.coef[n], TERMS)
+    look_up(w, n, n, slot, mesh.left[n] + u * mesh.width[n], 0.5 - u)
     w.lookups.outside = outside
 
 

@@ -1,7 +1,7 @@
 """The past, stored as polynomials.
 
-Everything that can be looked up is one list of *pieces*, each a polynomial in
-θ = (s - left) / width. First come the measured inputs, then the history, then one piece for each
+Everything that can be looked up is one list of *pieces*, each a polynomial in the fraction
+u = (s - left) / width. First come the measured inputs, then the history, then one piece for each
 step. Each input is a *source*, and the history and the steps together are the last source.
 
 Breakpoints cut a source into smooth runs of pieces, its *segments*. The *level* of a breakpoint
@@ -46,7 +46,7 @@ class Mesh:
 
     left: Floats = sized("pieces")
     width: Floats = sized("pieces")
-    coef: Bank = sized("pieces", "terms", "row")  # of 1, θ, ..., θ⁴
+    coef: Bank = sized("pieces", "terms", "row")  # of 1, u, ..., u⁴
     detail: Floats = sized("pieces")  # the time in which the source can change shape here
     rough: Ints = sized("pieces")  # whether the step starts on a breakpoint
     overlaps: Ints = sized("pieces")  # whether the step looks into itself
@@ -121,29 +121,29 @@ def keep_breaks(w: Work, count: int) -> None:
 
 @inline
 def position(mesh: Mesh, piece: int, s: float) -> float:
-    """θ for the time s."""
+    """u for the time s."""
     return min(max((s - mesh.left[piece]) / mesh.width[piece], -EXTRAPOLATION), EXTRAPOLATION)
 
 
 @inline
-def powers(theta: float) -> Weights:
+def powers(u: float) -> Weights:
     """The weights that turn a piece's coefficients into its value."""
-    square = theta * theta
-    return (1.0, theta, square, square * theta, square * square)
+    square = u * u
+    return (1.0, u, square, square * u, square * square)
 
 
 @inline
-def rates(mesh: Mesh, piece: int, theta: float) -> Weights:
+def rates(mesh: Mesh, piece: int, u: float) -> Weights:
     """The weights that turn a piece's coefficients into its derivative in time."""
     rate = 1.0 / mesh.width[piece]
-    return (0.0, rate, 2 * rate * theta, 3 * rate * theta * theta, 4 * rate * theta * theta * theta)
+    return (0.0, rate, 2 * rate * u, 3 * rate * u * u, 4 * rate * u * u * u)
 
 
 @inline
-def bends(mesh: Mesh, piece: int, theta: float) -> Weights:
+def bends(mesh: Mesh, piece: int, u: float) -> Weights:
     """The same for its second derivative, which only a neutral term needs."""
     square = 1.0 / (mesh.width[piece] * mesh.width[piece])
-    return (0.0, 0.0, 2 * square, 6 * square * theta, 12 * square * theta * theta)
+    return (0.0, 0.0, 2 * square, 6 * square * u, 12 * square * u * u)
 
 
 @inline
@@ -173,8 +173,8 @@ def sample(w: Work, times: Floats, out: Bank, sloping: bool) -> None:
     piece = mesh.first
     for i in range(len(times)):
         piece = locate(mesh, times[i] + mesh.resolution, mesh.first, mesh.count - 1, piece)
-        theta = position(mesh, piece, times[i])
-        weights = rates(mesh, piece, theta) if sloping else powers(theta)
+        u = position(mesh, piece, times[i])
+        weights = rates(mesh, piece, u) if sloping else powers(u)
         w.rows.mix(out, i, weights, mesh.coef[piece], TERMS)
 
 
@@ -184,5 +184,5 @@ def unsample(w: Work, times: Floats, lam: Bank) -> None:
     piece = mesh.first
     for i in range(len(times)):
         piece = locate(mesh, times[i] + mesh.resolution, mesh.first, mesh.count - 1, piece)
-        theta = position(mesh, piece, times[i])
-        w.rows.unmix(w.sweep.advanced[piece], TERMS, powers(theta), lam, i)
+        u = position(mesh, piece, times[i])
+        w.rows.unmix(w.sweep.advanced[piece], TERMS, powers(u), lam, i)

@@ -26,7 +26,7 @@ class Method:
     a: Floats = sized("stages", "x and stages")  # row i makes the state of stage i
     b: Floats = sized("x and stages")  # makes the new state
     e: Floats = sized("x and stages")  # makes the error estimate
-    dense: Floats = sized("terms", "x and stages")  # row r makes the coefficient of θ^r
+    dense: Floats = sized("terms", "x and stages")  # row r makes the coefficient of u^r
     dense_t: Floats = sized("x and stages", "terms")
 
 
@@ -48,7 +48,7 @@ def tableau(
     embedded
         The weights of a second solution, one order lower. They make the method adaptive.
     dense
-        Row r has the weights of θ^(r + 1) in x(t + θh). By default they are worked out, with one
+        Row r has the weights of u^(r + 1) in x(t + uh). By default they are worked out, with one
         more stage if the others do not suffice.
 
     Examples
@@ -56,17 +56,21 @@ def tableau(
     >>> midpoint = tableau(2, a=[[1 / 2]], b=[0, 1], embedded=[1, 0])
     >>> midpoint.stages, midpoint.error_order, midpoint.reuses
     (2, 1, False)
-    >>> tableau(3, a=[[1 / 2]], b=[0, 1])
+    >>> tableau(3, a=[[1 / 2]], b=[0, 1])  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    ValueError: The weights b meet the conditions of order 2, and not of order 3.
+    ValueError: The weights b meet the conditions of order 2, and not of order 3...
     """
     stages = len(b)
-    if [len(row) for row in a] != list(range(1, stages)) or len(embedded or b) != stages:
+    second = b if embedded is None else embedded
+    if [len(row) for row in a] != list(range(1, stages)) or len(second) != stages:
         raise ValueError(
             f"b has {stages} weights. So must embedded, and a needs rows of 1 to {stages - 1}."
         )
     if order > TERMS:
-        raise ValueError(f"The order is {order}, but the past's quartics allow at most {TERMS}.")
+        raise ValueError(
+            f"The order is {order}, but it can be {TERMS} at most. A step is stored as a "
+            f"polynomial of degree {TERMS - 1}, which would spoil a higher order."
+        )
     matrix = np.zeros((stages, stages))
     for i, row in enumerate(a, start=1):
         matrix[i, :i] = row
@@ -75,6 +79,11 @@ def tableau(
     error = np.zeros(stages)
     if embedded is not None:
         error = weights - embedded
+        if order_of(matrix, np.array(embedded)) > order:
+            raise ValueError(
+                "embedded must be one order below b, but it is of a higher order. For a pair such "
+                "as 4(5), swap the two and give the higher order."
+            )
         _require_order("embedded", order_of(matrix, np.array(embedded)), order - 1)
 
     dense_order = max(order - 1, 1)  # the past is read under an integral, which gains one order
@@ -111,7 +120,8 @@ def _ends_on(matrix: np.ndarray, weights: np.ndarray) -> bool:
 def _require_order(name: str, found: int, wanted: int) -> None:
     if found != wanted:
         raise ValueError(
-            f"The weights {name} meet the conditions of order {found}, and not of order {wanted}."
+            f"The weights {name} meet the conditions of order {found}, and not of order {wanted}. "
+            "Check them, and give them as fractions or to twelve digits."
         )
 
 
@@ -137,7 +147,7 @@ def _dormand_prince() -> Method:
     ]
     b = np.append(a[-1], 0)
     first, *_, last = np.eye(7)
-    # The cubic through both ends' values and slopes, plus a multiple of θ²(1 - θ)².
+    # The cubic through both ends' values and slopes, plus a multiple of u²(1 - u)².
     cubic = np.array([first, 3 * b - 2 * first - last, first + last - 2 * b, 0 * b])
     return tableau(5, a, list(b), embedded, dense=cubic + np.outer([0, 1, -2, 1], bulge))
 

@@ -21,6 +21,8 @@ Bank = Annotated[np.ndarray, "bank"]  # or a stack of banks, if it is given thre
 Weights = Sequence[float] | np.ndarray
 Entry = Any  # one entry of a row, or with tensors all of them at once; see `Rows.entries`
 
+TINY = 1e-300  # added to a divisor that may be zero
+
 LAG_SLOT = 0  # for the constant lags, which are computed once
 SCRATCH_SLOT = 1  # for evaluations that are never transposed
 FIRST_SLOT = 2

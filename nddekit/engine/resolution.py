@@ -16,7 +16,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .lookups import piece_at
-from .primitives import Floats, Ints, inline, sized
+from .primitives import TINY, Floats, Ints, inline, sized
 
 if TYPE_CHECKING:
     from .work import Work
@@ -131,7 +131,7 @@ def time_crowding(w: Work, n: int, slot: int, j: int) -> float:
         moved = w.lookups.at[slot + i, j] - origin
         error += float(w.method.e[1 + i]) * moved
         travel = max(travel, abs(moved))
-    allowed = TIME_RTOL * travel + TIME_ROUNDING * abs(origin) + 1e-300
+    allowed = TIME_RTOL * travel + TIME_ROUNDING * abs(origin) + TINY
     crowded = (abs(error) / allowed) ** (1 / (w.method.error_order + 1))
     if w.gauges.travel[j] == 0:
         return min(crowded, w.mesh.width[n] / (FIRST_STIR * (w.mesh.end - w.mesh.start)))

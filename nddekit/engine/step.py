@@ -21,7 +21,7 @@ MOST_PASSES = 200
 ADAPTIVE_CHANGE = 0.1
 SLOW_CONTRACTION = 0.6
 SLOW_NEUTRAL_CONTRACTION = 0.95  # a neutral term converges no sooner on a shorter step
-MOST_ADAPTIVE_UNPASSES = 30
+FEW_PASSES = 30  # after which the sweep of an adaptive step gives up, and asks for a finer mesh
 
 
 class Step:
@@ -110,32 +110,36 @@ def take_step(w: Work, n: int, h: float) -> bool:
 
 
 def untake_step(w: Work, n: int) -> bool:
-    """Transpose `take_step`: carry λ from the end of step n to its start. Say if that converged.
-
-    A step that looked into itself adds to its own advanced term, which is passed on again until
-    little is left.
-    """
+    """Transpose `take_step`: carry λ from the end of step n to its start. Say if that converged."""
     method = w.method
     sweep = w.sweep
     if w.field.forgetful:
         retake_stages(w, n)
-    # λ at the step's end joins what later steps and the loss have left with this piece.
+
+    # The step's end is its piece at u = 1. So λ there joins the advanced term and the loss, which
+    # are waiting with that piece. `untake_stages` then builds the λ of the step's start from zero.
     w.rows.unmix(sweep.advanced[n], TERMS, powers(1.0), sweep.lam, 0)
     w.rows.clear(sweep.lam)
-    overlaps = w.mesh.overlaps[n]
-    little = w.options.rtol * w.rows.largest(sweep.advanced[n], TERMS) if overlaps else 0.0
-    hasty = method.adaptive and not w.lookups.any_neutral
-    for passes in range(MOST_ADAPTIVE_UNPASSES if hasty else MOST_PASSES):
-        w.rows.product(sweep.lam_k, method.dense_t, sweep.advanced[n])
-        if passes == 0 and method.reuses:
-            w.rows.add(sweep.lam_k, method.stages, 1.0, sweep.lam_reused, 0)
-            w.rows.clear(sweep.lam_reused)
-        if passes == 0 and method.adaptive:  # see `accuracy`
-            w.rows.seed(sweep.lam_k, method.e, sweep.advanced[n])
+    negligible = 0.0
+    if w.mesh.overlaps[n]:
+        negligible = w.options.rtol * w.rows.largest(sweep.advanced[n], TERMS)
+
+    # From the piece's coefficients to the stages that made them
+    w.rows.product(sweep.lam_k, method.dense_t, sweep.advanced[n])
+    if method.reuses:
+        w.rows.add(sweep.lam_k, method.stages, 1.0, sweep.lam_reused, 0)
+        w.rows.clear(sweep.lam_reused)
+    if method.adaptive:  # the step's error estimate enters the second lane; see `accuracy`
+        w.rows.seed(sweep.lam_k, method.e, sweep.advanced[n])
+
+    # One pass is enough, unless the step looked into itself and so adds to its own advanced term.
+    may_give_up = method.adaptive and not w.lookups.any_neutral
+    for _ in range(FEW_PASSES if may_give_up else MOST_PASSES):
         w.rows.discard(sweep.advanced, n)
         untake_stages(w, n)
-        if not (overlaps and w.rows.largest(sweep.advanced[n], TERMS) > little):
+        if not (w.mesh.overlaps[n] and w.rows.largest(sweep.advanced[n], TERMS) > negligible):
             return True
+        w.rows.product(sweep.lam_k, method.dense_t, sweep.advanced[n])
     return False
 
 
@@ -153,7 +157,8 @@ def retake_stages(w: Work, n: int) -> None:
 @inline
 def first_slot(w: Work, n: int) -> int:
     """The slot of step n's first stage. With no sweep to come, all steps share their slots."""
-    return FIRST_SLOT + (n - w.mesh.first) * w.method.stages * w.sweep.taped
+    earlier_steps = n - w.mesh.first if w.sweep.taped else 0
+    return FIRST_SLOT + earlier_steps * w.method.stages
 
 
 @inline

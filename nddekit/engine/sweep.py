@@ -14,6 +14,7 @@ Each transpose stands beside its forward: `untake_stages` in step.py, and `unloo
 The textbook solver reads λ(t + τ) when it stands at t. Here it is the other way round. Standing at
 t + τ, the sweep adds f_yᵀ λ to `advanced[n]`, where n is the piece that was read. When the sweep
 reaches that piece, its advanced term is waiting. So a delay may vary, and steps may be uneven.
+The loss reads the pieces too, so `advanced[n]` also gathers its derivatives.
 """
 
 from __future__ import annotations
@@ -34,13 +35,16 @@ if TYPE_CHECKING:
 
 
 class Sweep:
-    """λ, and its shares. A row's second lane serves `accuracy`."""
+    """The adjoint. Every value of the forward loop has a λ: minus the loss's derivative in it.
+
+    Each row has a second lane, in which `accuracy` estimates the gradient's error.
+    """
 
     lam: Bank = sized(1, "sweep row")  # λ, at the time that the sweep has reached
-    advanced: Bank = sized("swept pieces", "terms", "sweep row")  # for each piece's coefficients
-    lam_k: Bank = sized("x and stages", "sweep row")  # for each row of `Step.k`
-    lam_z: Bank = sized("x and lookups", "sweep row")  # for each row of `Step.z`
-    lam_reused: Bank = sized(1, "sweep row")  # for a last stage that the next step reused
+    advanced: Bank = sized("swept pieces", "terms", "sweep row")  # see above
+    lam_k: Bank = sized("x and stages", "sweep row")  # the λ of each row of `Step.k`
+    lam_z: Bank = sized("x and lookups", "sweep row")  # the λ of each row of `Step.z`
+    lam_reused: Bank = sized(1, "sweep row")  # the λ of a last stage that the next step reused
 
     taped: int  # whether a sweep is to come, so that each step needs slots of its own
     tracing: int  # whether to keep λ at the start of each step
@@ -61,6 +65,8 @@ def sweep(w: Work, times: Floats, pushes: Bank) -> bool:
             fail(w, INTERRUPTED, NO_LOOKUP)
             break
         converged = untake_step(w, n) and converged
+
+        # The paper's case needs none of the rest. These three are for jumps in f or in x.
         w.field.unswitch(n)
         unkick(w, n)
         unjump(w, n)

@@ -34,14 +34,15 @@ FIRST_MOVE = 1e-4
 FIRST_MOVE_RTOL = 0.1
 YOUNG_SLACK = 10.0  # rtols of its peak that a young state's errors may prove to have been
 
-# Rounding shows as tries whose error falls no faster than h to this power. A jump or a corner
-# gives a few of those too, so it takes many, and ordinary steps wipe them out.
+# Rounding shows as a try whose error falls no faster than h to this power. We call that a strike.
+# A jump or a corner gives a few strikes too, so it takes many, and ordinary steps take them back.
 ROUNDING_ORDER = 1.5
-STRIKES = 20.0
+STRIKES = 20.0  # after which the errors are put down to rounding
 PARDON = 0.02  # strikes that each accepted step takes back
-ESCAPE = 100.0  # a step this many times as long as the last one struck takes them all back
+ESCAPE = 100.0  # a step this many times as long as the last strike's takes them all back
 
-RISE = 10.0
+RISE = 10.0  # a peak that grows this much marks a state that is rising from almost nothing
+UNDERFLOW_MARGIN = 1e8  # above the smallest normal number, so that rtol times it is normal too
 
 TANGENT_MEMORY = 0.9  # a tangent is judged by its recent size, which fades by this at each try
 TANGENT_FLOOR = 1e-13  # of the largest state: a tangent below this is rounding
@@ -61,7 +62,7 @@ class Tolerance:
     any_young: int
     young: PerState = sized("states")  # 1 or 0
     young_error: PerState = sized("states")  # the largest that it had while young
-    informed: int  # whether there has been a march before
+    informed: int  # whether an earlier march has shown how large the states become
     expected: PerState = sized("states")  # its peak in that march
 
     strikes: float
@@ -74,7 +75,7 @@ class Tolerance:
 
 def limits_of(info: np.finfo | torch.finfo) -> dict[str, float]:
     """The members of `Tolerance` that depend on the dtype."""
-    return {"tiny": 1e8 * float(info.tiny), "invisible": float(info.eps) ** 2}
+    return {"tiny": UNDERFLOW_MARGIN * float(info.tiny), "invisible": float(info.eps) ** 2}
 
 
 def scaled_size(w: Work, error: Bank) -> float:
@@ -221,10 +222,15 @@ def learn_scales(w: Work) -> bool:
     return again
 
 
+def too_inaccurate(w: Work) -> bool:
+    """Whether the last try was finite, but missed the tolerance that this file chose for it."""
+    return bool(w.options.own_scales) and 1 < w.step.misfit < math.inf
+
+
 def note_rejection(w: Work, h: float) -> None:
     """Count a strike if a shorter try has failed to cut the error as it should."""
     tolerance = w.tolerance
-    if not (w.options.own_scales and 1 < w.step.misfit < math.inf):
+    if not too_inaccurate(w):
         return
     this_try = w.step.misfit / h**ROUNDING_ORDER
     if 0 < tolerance.last_try <= this_try:
@@ -241,7 +247,7 @@ def allow_for_rounding(w: Work) -> bool:
     Return whether there were any.
     """
     tolerance = w.tolerance
-    if not (w.options.own_scales and 1 < w.step.misfit < math.inf):
+    if not too_inaccurate(w):
         return False
     found = False
     for i in w.rows.entries():
@@ -261,7 +267,7 @@ def take_on_trust(w: Work) -> bool:
     that is allowed.
     """
     tolerance = w.tolerance
-    if tolerance.informed or not (w.options.own_scales and 1 < w.step.misfit < math.inf):
+    if tolerance.informed or not too_inaccurate(w):
         return False
     tolerance.any_young = 1
     for i in w.rows.entries():

@@ -63,22 +63,22 @@ def evaluate(table: np.ndarray, coef: Array, s: Array, sloping: bool = False) ->
     spread = (*s.shape, *[1] * (coef.ndim - 2))
     if isinstance(s, Tensor):
         width = s.new_tensor(width)
-        theta = ((s - s.new_tensor(left)) / width).clamp(min=0).to(coef).reshape(spread)
+        u = ((s - s.new_tensor(left)) / width).clamp(min=0).to(coef).reshape(spread)
         terms = list(coef[torch.as_tensor(piece)].unbind(s.ndim))
         width = width.to(coef)
     else:
-        theta = np.maximum((s - left) / width, 0).reshape(spread)
+        u = np.maximum((s - left) / width, 0).reshape(spread)
         terms = list(coef.swapaxes(0, 1)[:, piece])
     if sloping:
         terms = [power * term / width.reshape(spread) for power, term in enumerate(terms)][1:]
-    return polynomial(terms, theta)
+    return polynomial(terms, u)
 
 
-def polynomial(terms: Sequence[Array], theta: Array) -> Array:
-    """terms[0] + terms[1] θ + terms[2] θ² + ..."""
+def polynomial(terms: Sequence[Array], u: Array) -> Array:
+    """terms[0] + terms[1] u + terms[2] u² + ..."""
     value = terms[-1]
     for term in reversed(terms[:-1]):
-        value = value * theta + term
+        value = value * u + term
     return value
 
 
@@ -93,7 +93,7 @@ class Past(NamedTuple):
     table : (pieces + 1, columns)
         See `tabulate`. The last row stands for the first step, at the initial time.
     coef : (pieces, terms, *shape)
-        The coefficients of 1, θ, ..., θ⁴, or of the first few, where θ = (s - left) / width.
+        The coefficients of 1, u, ..., u⁴, or of the first few, where u = (s - left) / width.
     start : shape
     """
 

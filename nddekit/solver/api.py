@@ -1,5 +1,6 @@
 """`solve`, the one door to the engine."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from nddekit.arrays import as_array, as_times
 from nddekit.backends.tensor.surroundings import autocasts, outside_compilation, plainly
 from nddekit.backends.tensor.torch_internals import inside_transform
 from nddekit.checks import check_output, require_known
+from nddekit.engine.methods import METHODS
 from nddekit.engine.settings import FLOAT64_RTOL, Settings, settings
 from nddekit.errors import SolveError
 from nddekit.models.dde import DDE
@@ -109,14 +111,21 @@ def solve(
         raise NotImplementedError(_NO_TRANSFORMS)
     times = as_times(t, "t", 2)
     if noise is not None:
-
-        def solve_once(model: EquationModel, t: np.ndarray, inputs: Mapping) -> Solution:
-            return solve(
-                model, history, t, x0=x0, inputs=inputs, rtol=rtol, atol=atol, method=method,
-                dt=None if method == "dopri5" else dt, gradient=gradient, breakpoints=breakpoints,
-                max_step=max_step, max_steps=max_steps, on_failure=on_failure,
-            )  # fmt: skip
-
+        require_known(method, METHODS, "method")
+        solve_once = functools.partial(
+            solve,
+            history=history,
+            x0=x0,
+            rtol=rtol,
+            atol=atol,
+            method=method,
+            dt=None if METHODS[method].adaptive else dt,  # which then only spaces the noise
+            gradient=gradient,
+            breakpoints=breakpoints,
+            max_step=max_step,
+            max_steps=max_steps,
+            on_failure=on_failure,
+        )
         return solve_noisy(solve_once, model, times, inputs or {}, noise, seed, dt)
     span = times.item(0), times.item(-1)
     require_known(gradient, ("adjoint", "backprop"), "way to take a gradient")

@@ -31,6 +31,8 @@ from .run import Run, final
 
 REACH_GROWTH = 2.0  # of a sampled history that a varying delay has outreached
 FURTHEST_REACH = 1e300
+# What a gradient can be wanted for. The model's own tensors are numbered from 0.
+INITIAL, HISTORY, INPUTS = -3, -2, -1
 
 
 class HistoryTooShort(Exception):
@@ -114,11 +116,11 @@ class EquationRun(Run):
         self.size = math.prod(self.shape)
         self.one_mesh = self.size == 1
 
-        everything: list[Any] = [*self.params, past.start, past.coef, coef]
+        everything: list[Any] = [past.start, past.coef, coef, *self.params]
         self.device = None
         self.wanted = []
         self.inputs = []
-        for i, x in enumerate(everything):
+        for i, x in enumerate(everything, start=INITIAL):
             if isinstance(x, Tensor):
                 if x.requires_grad:
                     self.wanted.append(i)
@@ -205,11 +207,10 @@ class EquationRun(Run):
     def gradients(
         self, times: np.ndarray, cotangents: Tensor, by_events: Tensor | None = None
     ) -> list[Tensor]:
-        p = len(self.params)
         by_params = np.zeros((1, 1, self.size, len(self.equation.parameters)))
         by_initial = np.zeros((1, 1, self.size, self.states))
-        by_history = self._room_for(self.problem.history_coef, p + 1 in self.wanted)
-        by_inputs = self._room_for(self.problem.input_coef, p + 2 in self.wanted)
+        by_history = self._room_for(self.problem.history_coef, HISTORY in self.wanted)
+        by_inputs = self._room_for(self.problem.input_coef, INPUTS in self.wanted)
         out = by_params, by_initial, by_history, by_inputs
         batch = self._batch()
         batch.event_pushes = None if by_events is None else -as_array(by_events)
@@ -219,12 +220,12 @@ class EquationRun(Run):
 
         gradients = []
         for i, tensor in zip(self.wanted, self.inputs, strict=True):
-            if i < p:
+            if i >= 0:
                 columns, shape = self.equation.layout[i]
                 gradient = torch.from_numpy(by_params[0, 0, :, columns].reshape(self.shape + shape))
-            elif i == p:
+            elif i == INITIAL:
                 gradient = torch.from_numpy(by_initial.reshape(*self.shape, self.states))
-            elif i == p + 1:
+            elif i == HISTORY:
                 gradient = unpack(by_history, self.shape, tensor.shape)
             else:
                 gradient = unpack(by_inputs, self.shape, (*tensor.shape, 1))[..., 0]

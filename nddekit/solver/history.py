@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nddekit.arrays import as_array, as_numbers
 from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH
+from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
 from nddekit.models.series import Series
 
@@ -21,6 +22,7 @@ from .solution import Solution
 
 FUNCTION_RTOL = 0.01  # times rtol, to which a function is followed
 BATCH_RTOL = 0.1  # and an earlier solution of a batch, which has no one mesh
+LEAST_REACH = 1e-6  # of an earlier solution's span, which is sampled even with no delay
 MARGIN = 1e-9  # of the reach, for the rounding of times
 
 
@@ -94,7 +96,7 @@ class History:
 
     def _follow(self, function: Function, end: float, reach: float) -> Past:
         """A function on [end - reach, end]."""
-        reach = max(reach, 10 * MARGIN * abs(end), 1e-300)
+        reach = max(reach, 10 * MARGIN * abs(end), TINY)
         knots = find_knots(function, end - reach, end, FUNCTION_RTOL * self.rtol)
         knots, level = follow_gradient(function, knots, self.rtol)
         past = fit_quartics(function, knots, level if self.adaptive else SMOOTH, self.rtol)
@@ -108,7 +110,7 @@ class History:
         solved = self.t0 - run.span[0]
         if solved <= 0:
             return run.past(reach).tensors()
-        far = max(self.t0 - max(reach, 1e-6 * solved), run.span[0])
+        far = max(self.t0 - max(reach, LEAST_REACH * solved), run.span[0])
         past = self._resample(earlier, far)
         if reach < solved:
             past.table[0, EARLIEST] = far - MARGIN * reach

@@ -19,6 +19,7 @@ from torch import Tensor
 from nddekit.arrays import as_array, as_tensor
 from nddekit.checks import require_known
 from nddekit.models.equation import Equation, EquationModel
+from nddekit.models.impulses import Impulses
 from nddekit.models.series import Series
 from nddekit.models.shapes import entries, names_in
 
@@ -29,14 +30,14 @@ RATE_TIMES_GAP = 0.25  # at which a variance is off by half a per cent
 MOST_DRAWS = 20_000_000  # each takes about a hundred bytes
 
 # `solve`, with all but the model, the times and the inputs filled in.
-Solve = Callable[[EquationModel, np.ndarray, Mapping[str, Series]], Solution]
+Solve = Callable[..., Solution]
 
 
 def solve_noisy(
     solve: Solve,
     model: object,
     times: np.ndarray,
-    inputs: Mapping[str, Series],
+    inputs: Mapping[str, Series | Impulses],
     noise: Mapping[str, Any],
     seed: int | None,
     gap: float | None,
@@ -51,13 +52,13 @@ def solve_noisy(
         raise ValueError(f"dt is {gap}, but must be positive and finite.")
     sizes = _checked(model, noise)
     if not any(size.any() or size.requires_grad or size.ndim for size in sizes.values()):
-        return solve(model, times, inputs)
+        return solve(model, t=times, inputs=inputs)
     driven = tuple(sizes)
     noisy = _with_noise(model.equation, driven)(**model.values())
     with torch.no_grad():  # a short solve checks the other arguments, and shows their batch
         opening = times[0] + np.array([0, 1e-6 * (times[1] - times[0])])
         opening[1] = max(opening[1], np.nextafter(times[0], np.inf))
-        batch = solve(model, opening, inputs).x.shape[1:-1]
+        batch = solve(model, t=opening, inputs=inputs).x.shape[1:-1]
     try:
         batch = torch.broadcast_shapes(batch, *(size.shape for size in sizes.values()))
     except RuntimeError:
@@ -77,7 +78,7 @@ def solve_noisy(
             for i, name in enumerate(driven)
         }
         # Solving at the knots costs no more steps than solving at the requested times.
-        solution = solve(noisy, path.knots, {**inputs, **kicks})
+        solution = solve(noisy, t=path.knots, inputs={**inputs, **kicks})
         gaps = np.diff(path.knots)
         coarseness = (
             0.0 if gap else _coarseness(gaps, as_array(solution.x)[..., columns], as_array(rates))

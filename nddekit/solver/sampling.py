@@ -23,6 +23,9 @@ SCAN_NUMBERS = 1_000_000
 FLOAT32_TOLERANCE = 1e-5  # the best that a function can do if it works in float32 inside
 ROUNDING_UNITS = 20  # how far rounding alone may put a quartic from the function
 JUMP_UNITS = 100  # and how far two quartics must be apart to make a jump
+SLIVER = 1e-11  # of the whole stretch: how closely a jump is located
+TIME_ROUNDING = 1e-15  # of a time
+NEGLIGIBLE = 1e-3  # of the largest derivative in a parameter: a smaller one needs no more digits
 GRADIENT_SLACK = 100  # the tolerance of the derivatives in the parameters, over rtol
 
 # From the values at all the points to the quartic's error at those that test it.
@@ -130,7 +133,7 @@ def _follows_gradient(values: Tensor, width: np.ndarray, watcher: Watcher, rtol:
         errors = torch.autograd.grad(misfit, leaves, weights, retain_graph=True)
         sizes = torch.autograd.grad(values[:, 1::2], leaves, weights, retain_graph=True)
     bound = GRADIENT_SLACK * max(rtol, 10 * torch.finfo(values.dtype).eps)
-    floor = 1e-3 * max(size.norm().item() for size in sizes)
+    floor = NEGLIGIBLE * max(size.norm().item() for size in sizes)
     pairs = zip(errors, sizes, strict=True)
     return not any(error.norm() > bound * (size.norm() + floor) for error, size in pairs)
 
@@ -159,7 +162,7 @@ class _Scan:
         self.values = as_array(function(torch.from_numpy(self.times))).reshape(count, -1)
         self.scale = np.where(np.isfinite(self.values), abs(self.values), 0).mean(0)
         # A piece this narrow is not split. If a quartic still misses, the function jumps in it.
-        self.sliver = max(1e-11 * (last - first), 1e-14 * abs(first), 1e-14 * abs(last))
+        self.sliver = max(SLIVER * (last - first), 10 * TIME_ROUNDING * max(abs(first), abs(last)))
 
     @torch.no_grad()
     def on_pieces(self, left: np.ndarray, right: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -174,7 +177,7 @@ class _Scan:
         size = np.maximum(self.scale, abs(values).max(1))
         rounding = ROUNDING_UNITS * self.eps * size
         steepness = np.ptp(values, axis=1) / (right - left)[:, None]
-        rounded_times = 1e-15 * abs(left)[:, None] * steepness
+        rounded_times = TIME_ROUNDING * abs(left)[:, None] * steepness
         return tolerance * size + rounding + rounded_times
 
     @np.errstate(all="ignore")
