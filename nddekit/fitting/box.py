@@ -51,6 +51,12 @@ class Box:
         """How far each parameter moves for a unit step of its search coordinate."""
         return np.hypot(z, self.unit)
 
+    def band(self, z: np.ndarray, q: int, count: int) -> np.ndarray:
+        """In which of `count` ranges parameter q of each trial lies."""
+        low, high = self.squash(self.low)[q], self.squash(self.high)[q]
+        share = (self.squash(z)[:, q] - low) / (high - low)
+        return np.minimum(share * count, count - 1).astype(int)
+
     def touched(self, z: np.ndarray) -> np.ndarray:
         """Whether each estimate sits on its lower and on its upper bound, shape (2, Q)."""
         edges = self.squash(np.array([self.low, self.high]))

@@ -2,7 +2,7 @@
 
 On a short stretch the loss has few, wide minima, and on a long one many narrow ones. So a
 population is fitted to the opening of the record, then thinned, topped up with fresh draws and
-fitted to more of it. Only one trial of each valley survives, which keeps rivals in view.
+fitted to more of it. The best of each range of delays survives, which keeps rivals in view.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,9 @@ LEAST_AFTER_FAILURE = 1e-5
 IDLE_CURVATURE = 100
 CONVERGED = 3e-4  # a fall of the loss, in units of one measurement's share, that ends a descent
 
+BANDS = 12  # ranges of a delay, each of which keeps its best trial
+BANDED_DELAYS = 2
+LEADERS = 3.5  # the best four trials overall come before the winner of any band
 CELLS = 30  # to a unit of the search coordinate: trials in the same cell count as one
 GROWTH = 2.5  # of the fitted stretch, from one horizon to the next
 LEAST_TRIALS = 12  # in a round of effort 1, which has more for each parameter
@@ -139,13 +142,24 @@ def polish(objective: LossFunction, box: Box, z: np.ndarray) -> Pool:
 
 
 def thin(pool: Pool, box: Box, count: int) -> Pool:
-    """Keep the best `count` distinct members."""
+    """Keep `count` distinct members: the best overall, and the best in each range of a delay."""
     pool = pool.best()
     cells = np.round(box.squash(pool.z) * CELLS).astype(int)
     best_in_cell: dict[bytes, int] = {}
     for member, cell in enumerate(cells):
         best_in_cell.setdefault(cell.tobytes(), member)
-    return pool.take(np.array(list(best_in_cell.values())[:count], int))
+    pool = pool.take(np.array(list(best_in_cell.values()), int))
+
+    rank = np.arange(len(pool.z))
+    priority = rank.astype(float)
+    for q in box.delays[:BANDED_DELAYS]:
+        band = box.band(pool.z, q, BANDS)
+        place_in_band = np.cumsum(band[:, None] == np.arange(BANDS), axis=0)[rank, band]
+        # The winners of the bands come just after the leaders, the runners-up after them, and so
+        # on. The overall rank breaks the ties.
+        by_band = LEADERS + (place_in_band - 1) * BANDS + rank / (len(rank) + 1)
+        priority = np.minimum(priority, by_band)
+    return pool.take(np.sort(np.argsort(priority)[:count]))
 
 
 def horizons(setup: Setup) -> list[float]:
