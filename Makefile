@@ -1,7 +1,7 @@
 PYTHON ?= python3
 RUN := .venv/bin/python
 ENGINE_TESTS := tests/test_reference.py tests/test_known_faults.py tests/test_equations.py \
-	tests/test_histories.py tests/test_properties.py
+	tests/test_histories.py tests/test_properties.py tests/test_forcing.py tests/test_impulses.py
 
 .PHONY: lab test setup notebooks figures benchmarks
 
@@ -18,7 +18,7 @@ test: setup
 
 # Builds the environment, then compiles the solver unless its cache is warm.
 setup: .venv/installed
-	@echo "Preparing the solver. The first time, it is compiled, which takes about half a minute."
+	@echo "Preparing the solver. The first time, it is compiled, which takes up to a minute."
 	@$(RUN) -c "import nddekit as nk; nk.solve(nk.systems.logistic(), 2.0, [0, 1])"
 
 .venv/installed: requirements.txt pyproject.toml
@@ -35,4 +35,4 @@ figures: setup
 
 benchmarks: setup
 	$(RUN) -m pip install -r requirements.txt -e ".[peers]"
-	set -e; for name in solver network widgets fit stability first_use growth; do $(RUN) -m benchmarks.$$name; done
+	set -e; for name in solver network widgets fit stability arrays first_use growth; do $(RUN) -m benchmarks.$$name; done

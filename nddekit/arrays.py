@@ -71,11 +71,12 @@ def attach(module: nn.Module, name: str, value: object) -> None:
     tensor = as_tensor(value, name)
     if not (isinstance(value, Tensor) or tensor.requires_grad):
         tensor = nn.Parameter(tensor, requires_grad=tensor.numel() > 0)
+    before = getattr(module, name, tensor)
+    if isinstance(before, nn.Parameter) != isinstance(tensor, nn.Parameter):
+        delattr(module, name)
     if isinstance(tensor, nn.Parameter):
-        module._buffers.pop(name, None)
         module.register_parameter(name, tensor)
     else:
-        module._parameters.pop(name, None)
         module.register_buffer(name, tensor)
 
 

@@ -47,17 +47,18 @@ class DDE(nn.Module):
             )
         if tensor.numel() > MAX_DELAYS:
             raise ValueError(f"There are {len(tensor):,} delays, and the limit is {MAX_DELAYS:,}.")
-        self._modules.pop("_parts", None)
+        if hasattr(self, "_parts"):
+            del self._parts
         if isinstance(value, Tensor) or not tensor.requires_grad:
             return attach(
                 self, name, value if isinstance(value, Tensor) else as_array(value).ravel()
             )
-        self._parameters.pop(name, None)
-        self._buffers.pop(name, None)
+        if hasattr(self, name):
+            delattr(self, name)
         return self.add_module("_parts", _Parts(value))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "delays" and "_parts" in self._modules:
+        if name == "delays" and hasattr(self, "_parts"):
             return self._parts()
         return super().__getattr__(name)
 

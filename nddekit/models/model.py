@@ -40,8 +40,7 @@ class EquationModel(nn.Module):
 
     def values(self) -> dict[str, Tensor]:
         """Each parameter's tensor, in the order of the equation's arguments. An array is whole."""
-        own: dict[str, Any] = self._parameters
-        return {name: own[name] if name in own else getattr(self, name) for name in self._shapes}
+        return {name: getattr(self, name) for name in self._shapes}
 
     def numbers(self) -> dict[str, float]:
         """The value of each of `equation.parameters`, for calls that take no batch."""

@@ -26,6 +26,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from nddekit.backends.tensor.torch_internals import registries
+
 # Their functions, classes and modules are taken not to change.
 _LIBRARIES = {"nddekit", "numpy", "pandas", "scipy", "sympy", "torch", *sys.stdlib_module_names}
 _CONTAINERS = (dict, list, tuple, set, deque, ChainMap, UserDict, MappingProxyType)
@@ -159,7 +161,7 @@ class Watch:
             self._pending.append((name, type(value)))
         scopes = [getattr(value, "__dict__", {})]
         if isinstance(value, nn.Module):
-            scopes += [value._parameters, value._buffers, value._modules]
+            scopes += registries(value)
         # An installed package's code is not read, so any attribute of its objects may matter.
         opaque = self._installed(type(value).__module__) or hasattr(type(value), "toarray")
         for scope in scopes:

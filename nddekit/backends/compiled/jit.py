@@ -26,7 +26,7 @@ def inlined(function: Function) -> Function:
 def cached(function: Callable[..., Any], signatures: Any, **options: Any) -> Callable[..., Any]:
     """Compile a function now, or load it from Numba's cache on disk."""
     try:
-        return numba.njit(signatures, cache=True, **JIT, **options)(function)
+        return numba.njit(signatures, cache=True, **JIT | options)(function)
     except RuntimeError as error:
         error.add_note("If no folder is writable, set NUMBA_CACHE_DIR to one before Python starts.")
         raise

@@ -32,6 +32,11 @@ def leaf_of(node: Node) -> Tensor | None:
     return getattr(node, "variable", None)
 
 
+def registries(module: torch.nn.Module) -> list[dict]:
+    """The dictionaries in which a module keeps its parameters, its buffers and its modules."""
+    return [module._parameters, module._buffers, module._modules]
+
+
 def inside_transform() -> bool:
     """Whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
