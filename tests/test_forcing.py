@@ -114,3 +114,31 @@ def test_a_pulse_is_seen_again_one_delay_later():
 
     x = end(echo(centre=np.linspace(50, 250, 11)), 0.0, 1000, rtol=1e-9)
     assert x[:, 1].tolist() == approx([0.01 * math.sqrt(math.pi)] * 11, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("forcing", "span", "slope"),
+    [
+        (lambda t, p: (t - 400) * (t - 400 - p / 500) * (t - 900) > 0, [0, 800], 1 / 500),
+        (lambda t, p: t % 1000 < p, [1.7e12, 1.7e12 + 100_500], 101),
+    ],
+)
+def test_the_gradient_in_the_length_of_a_window(forcing, span, slope):
+    model = nk.equation(lambda t, x, p=5.0: 1.0 * forcing(t, p))()
+    nk.solve(model, 1.0, span).x[-1].backward()
+    assert model.p.grad.item() == approx(slope, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "start", "span", "exact"),
+    [
+        (lambda t, x: np.exp(-((t / 3600) ** 100)), 0.0, 7200, 3600 * math.gamma(1.01)),
+        (lambda t, x: np.exp(-((t / 3600.0) ** 100)), 0.0, 7200, 3600 * math.gamma(1.01)),
+        (lambda t, x: 1e9 / (1 + (x(t - 5) / 1e9) ** 40), 1e9, 2, 2e9),
+        (lambda t, x, K=1e-9: K / (1 + (x(t - 5) / K) ** 40), 1e-9, 2, 2e-9),
+        (lambda t, x: np.interp(t, [1, 2], [3, 5], left=0, right=1), 0.0, 4, 6),
+        (lambda t, x: np.interp(t, [1, 2], [3, 5], period=2), 0.0, 4, 16),
+    ],
+)
+def test_steep_powers_and_tables(body, start, span, exact):
+    assert end(nk.equation(body)(), start, span).item() == approx(exact, rel=1e-6, abs=0)

@@ -153,3 +153,13 @@ def test_each_state_has_its_own_domain():
     x = nk.solve(model, lambda s: torch.stack([(s + 1).sqrt(), s], -1), [0, 1]).x[-1]
     x.sum().backward()
     assert [*x.tolist(), model.tau.grad.item()] == approx([5 / 3, -4.5, -1])
+
+
+def test_a_jump_that_moves_with_a_parameter_refuses_its_gradient(basic):
+    when, height = leaf(-0.3), leaf(1.0)
+    moving = nk.solve(basic(), lambda s: torch.where(s > when, 1.0, 0.0), [0, 1]).x[-1].sum()
+    assert moving.item() == approx(0.7)
+    with pytest.raises(NotImplementedError, match=r"jumps near t = -0\.3"):
+        moving.backward()
+    nk.solve(basic(), lambda s: height * (s > -0.3), [0, 1]).x[-1].backward()
+    assert height.grad.item() == approx(0.7)

@@ -134,3 +134,22 @@ def test_what_cannot_take_a_term_names_it(body, text, latex):
         with pytest.raises(ValueError, match="cannot take the term") as caught:
             call(model)
         assert text in str(caught.value)
+
+
+def test_events_at_one_moment_all_happen_and_see_the_state_before_it():
+    @nk.equation
+    def pair(t, u, v, spikes, top=1.0):
+        first, second = nk.crossing(u(t) - top), nk.crossing(v(t) - top)
+        count = nk.crossing(u(t) / top - 1)
+        return 1 - u(t) * first - 0.2 * second, 1 - v(t) * second - 0.2 * first, count
+
+    model = pair()
+    x = nk.solve(model, 0.0, [0, 2.5]).x[-1]
+    x[0].backward()  # they fire at top and 2 top + 0.2
+    assert [*x.tolist(), model.top.grad.item()] == approx([0.1, 0.1, 2, -2])
+
+
+@pytest.mark.parametrize(("times", "total"), [([0], 5), ([0, 12], 9), ([6], 4)])
+def test_doses_by_the_clock(times, total):
+    daily = nk.equation(inputs=["dose"])(lambda t, x, dose: dose(t % 24))()
+    assert nk.solve(daily, 0.0, [0, 100], inputs={"dose": nk.Impulses(times)}).x[-1] == total

@@ -98,3 +98,12 @@ def test_the_same_call_works_after_an_interrupt_at_any_moment():
             while True:  # the interrupt always lands in this block
                 time.sleep(0.001)
         assert torch.equal(call(), expected)
+
+
+def test_a_gradient_passes_back_through_many_continuations():
+    model = nk.systems.decay(a=0.0, b=-1.0)
+    solution = 1.0
+    for k in range(150):
+        solution = nk.solve(model, solution, [k / 100, (k + 1) / 100])
+    solution.x[-1].backward()
+    assert [solution.x[-1].item(), model.b.grad.item()] == approx([-0.375, 1.25])

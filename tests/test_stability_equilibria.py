@@ -205,3 +205,9 @@ def test_a_chart_keeps_a_conserved_total():
     k = np.array([0.2, 3.0])
     chart = stability.chart(exchange(), {"k": k}, near=[1, 1])
     np.testing.assert_allclose(chart.equilibrium[:, 0], 2 / (1 + k), rtol=1e-5)
+
+
+def test_an_equilibrium_with_no_linear_terms_gets_no_verdict():
+    cubic = nk.equation(lambda t, x, tau=1.0: x(t - tau) ** 3)()
+    with pytest.raises(ValueError, match="Every derivative"):
+        nk.stability.critical_delay(cubic)

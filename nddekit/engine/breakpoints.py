@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .jumps import any_fired, jump_across
+from .jumps import any_fired, forget_gathered, gather_events, jump_across
 from .kicks import kick_across
 from .lookups import edges, hold, level_ahead, move, probe, settle
 from .mesh import NO_JUMP, SMOOTH, append_break
@@ -32,6 +32,8 @@ LOCATION_RTOL = 1e-5  # times rtol: how closely a crossing is located, as a frac
 LOCATION_LIMIT = 1e-15
 AT_ONCE = 1e-9  # of a step: a crossing this near the start is made without taking a step
 SPEED_SHIFT = 1e-4  # of a step, for the central difference that gives dα/dt
+SPEED_ROUNDING = 1e-9  # of t: that difference must be far wider than the rounding of t
+MOST_SPEED_SHIFT = 0.25
 IDLE_CROSSINGS = 10  # beyond two for each lookup, with no step between: then it is sliding
 
 
@@ -260,6 +262,8 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
     crossing.speed = speed_at(w, n, crossing.lookup, high)
+    if w.lookups.event[crossing.lookup] and crossing.direction > 0:
+        gather_events(w, n, high + AT_ONCE)
 
     part = high * mesh.width[n]
     if part > max(mesh.resolution, AT_ONCE * mesh.width[n]):
@@ -340,16 +344,20 @@ def course_slope(w: Work, j: int, u: float) -> float:
 
 
 def speed_at(w: Work, n: int, j: int, u: float) -> float:
-    """dα_j/dt at a fraction u of piece n."""
-    probe(w, n, u + SPEED_SHIFT)
-    after = w.lookups.at[SCRATCH_SLOT, j]
-    probe(w, n, u - SPEED_SHIFT)
-    before = w.lookups.at[SCRATCH_SLOT, j]
-    return (after - before) / (2 * SPEED_SHIFT * w.mesh.width[n])
+    """dα_j/dt at a fraction u of piece n, by a central difference of fourth order."""
+    h = w.mesh.width[n]
+    rounding = SPEED_ROUNDING * abs(w.mesh.left[n]) / h
+    shift = min(max(SPEED_SHIFT, rounding), MOST_SPEED_SHIFT)
+    total = 0.0
+    for offset, weight in ((-2.0, 1.0), (-1.0, -8.0), (1.0, 8.0), (2.0, -1.0)):
+        probe(w, n, u + offset * shift)
+        total += weight * w.lookups.at[SCRATCH_SLOT, j]
+    return total / (12 * shift * h)
 
 
 def cancel_crossing(w: Work) -> None:
     """Forget a crossing that was found on a step that has since been rejected."""
+    forget_gathered(w)
     w.crossing.lookup = NO_LOOKUP
 
 

@@ -30,6 +30,7 @@ NO_IMPULSE = -1
 AMOUNT = 1  # the term of a piece that holds the amount of the impulse at its start
 MAGNIFIED = 2.0**40  # so that J is not lost in the rounding of f
 NUDGE = 1e6  # times the resolution, for the central difference that gives dJ/dt
+LANDING = 1e4  # times the resolution: a lookup that falls this near to a dose has fallen onto it
 CHATTERING = 1e6  # times the resolution: one event twice in so short a time has no end
 
 
@@ -53,6 +54,7 @@ class Jumps:
 
     fired: Floats = sized("lookups")  # when the lookup last met an impulse
     owed: Ints = sized("lookups")  # an impulse that a jump has carried it past, or NO_IMPULSE
+    gathered: Ints = sized("lookups")  # whether its event happens together with the next one
     was: Ints = sized("lookups")  # its segment before the jump
 
     pushed: int  # how many events' times the loss depends on
@@ -66,6 +68,26 @@ def begin_jumps(w: Work) -> None:
         for j in range(w.lookups.count):
             w.jumps.fired[j] = -math.inf
             w.jumps.owed[j] = NO_IMPULSE
+    forget_gathered(w)
+
+
+def gather_events(w: Work, n: int, u: float) -> None:
+    """Note the other events that are due by the fraction u of step n, just after the first.
+
+    They make one jump with it. One after the other, the first could undo the cause of the rest.
+    """
+    probe(w, n, u)
+    for j in range(w.lookups.count):
+        due = w.lookups.at[SCRATCH_SLOT, j] > w.crossing.highest[j]
+        other = w.lookups.event[j] and w.lookups.varying[j] and j != w.crossing.lookup
+        w.jumps.gathered[j] = 1 if other and due else 0
+
+
+def forget_gathered(w: Work) -> None:
+    """Let the next event happen alone."""
+    if w.jumps.wanted:
+        for j in range(w.lookups.count):
+            w.jumps.gathered[j] = 0
 
 
 def jump_across(w: Work, n: int, j: int, direction: int, speed: float) -> None:
@@ -118,6 +140,9 @@ def make_jump(w: Work, k: int, direction: int) -> None:
         fire(w, k)
 
     move(w, j, direction)
+    for other in range(w.lookups.count):
+        move(w, other, jumps.gathered[other])
+    forget_gathered(w)
     resettle(w, n)
     w.field.evaluate(SCRATCH_SLOT, t, step.z, -1.0, step.spare, 0)
     w.rows.add(jumps.size, k, 1.0, step.spare, 0)
@@ -174,6 +199,9 @@ def measure_jump(w: Work, k: int, slot: int, t: float, plain: Bank, r: int) -> N
     step = w.step
     amounts = w.mesh.coef[w.jumps.impulse[k]]
     w.rows.put(step.z, 1 + w.jumps.lookup[k], MAGNIFIED, amounts, AMOUNT)
+    for other in range(w.lookups.count):
+        if w.jumps.gathered[other]:  # all events have the same amount, which is 1
+            w.rows.put(step.z, 1 + other, MAGNIFIED, amounts, AMOUNT)
     w.field.evaluate(slot, t, step.z, 1 / MAGNIFIED, step.new, 0)
     w.rows.add(step.new, 0, -1 / MAGNIFIED, plain, r)
 
@@ -199,6 +227,7 @@ def resettle(w: Work, n: int) -> None:
     lookups = w.lookups
     jumps = w.jumps
     slot = slot_of(w, jumps.count - 1)
+    margin = LANDING * w.mesh.resolution
     for j in range(lookups.count):
         jumps.was[j] = lookups.segment[j]
         lookups.at[SCRATCH_SLOT, j] = lookups.at[slot, j]
@@ -208,8 +237,13 @@ def resettle(w: Work, n: int) -> None:
     lookups.settling = 0
     for j in range(lookups.count):
         segment = lookups.segment[j]
-        if segment > jumps.was[j] and w.breaks.level[segment] == IMPULSE:
+        if w.breaks.level[segment] != IMPULSE:
+            continue
+        s = lookups.at[SCRATCH_SLOT, j]
+        if segment > jumps.was[j]:
             jumps.owed[j] = w.breaks.piece[segment]
+        elif not lookups.event[j] and s < w.breaks.time[segment] + margin < lookups.at[slot, j]:
+            move(w, j, -1)  # it has fallen back onto a dose, as t % 24 does, and meets it again
 
 
 def next_owed(w: Work) -> int:

@@ -15,6 +15,8 @@ from nddekit.arrays import REAL_FORM
 
 JUMP = "a jump"
 CORNER = "a corner"
+STEEP = 8  # a power of this or more can overflow in ordinary units
+EXTREME = 1e30  # a coefficient beyond this has come out of such a power
 
 # The functions that are evaluated as they stand. SymPy supplies their derivatives.
 SMOOTH: dict[str, type[sympy.Function]] = {
@@ -86,6 +88,26 @@ class Power(sympy.Function):
         return n * Power(x, n - 1) if argindex == 1 else self * SafeLog(x)
 
 
+def _gathered_power(e: sympy.Mul) -> sympy.Expr | None:
+    """The product with its steep powers gathered again, if it has several.
+
+    SymPy turns (x / K)**40 into x**40 / K**40, both of which may overflow.
+    """
+    powers = [f for f in e.args if f.is_Pow and f.exp.is_Number and abs(f.exp) >= STEEP]
+    if not powers:
+        return None
+    n = max(abs(f.exp) for f in powers)
+    steepest = [f for f in powers if abs(f.exp) == n]
+    number, rest = sympy.Mul(*(f for f in e.args if f not in steepest)).as_coeff_Mul()
+    base = sympy.Mul(*(f.base ** int(sympy.sign(f.exp)) for f in steepest))
+    if not 1 / EXTREME < abs(number) < EXTREME:
+        base *= abs(number).evalf(20) ** (sympy.S.One / n)
+        number = sympy.sign(number)
+    elif len(steepest) == 1:
+        return None
+    return number * rest * Power(base, n)
+
+
 class Rewriter:
     """Rewrites expressions in arithmetic, the `SMOOTH` functions and the classes above.
 
@@ -125,6 +147,8 @@ class Rewriter:
         kind = type(e).__name__
         if kind in DERIVED:
             return self.rewrite(DERIVED[kind](*e.args))
+        if e.is_Mul and (gathered := _gathered_power(e)) is not None:
+            return self.rewrite(gathered)
         args = [self.rewrite(arg) for arg in e.args]
         if e.is_Pow and not args[1].is_number:
             return Power(*args)

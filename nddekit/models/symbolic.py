@@ -229,10 +229,21 @@ def _reduction(name: str) -> Callable[..., Any]:
     return reduce
 
 
-def _interp(x: Any, xp: ArrayLike, fp: ArrayLike) -> Any:
+def _interp(
+    x: Any, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
     """Straight lines through the points (xp, fp), as a sum of ramps."""
     knots = np.asarray(xp, dtype=float)
     heights = np.asarray(fp, dtype=object)
+    if period is not None:
+        order = np.argsort(knots % period)
+        knots = (knots % period)[order]
+        knots = np.concatenate([knots[-1:] - period, knots, knots[:1] + period])
+        return _interp(x % period, knots, heights[[order[-1], *order, order[0]]])
+    if left is not None:
+        return _where(x < knots[0], left, _interp(x, xp, fp, right=right))
+    if right is not None:
+        return _where(x > knots[-1], right, _interp(x, xp, fp))
     ramps = np.diff([0, *(np.diff(heights) / np.diff(knots)), 0])
     corners = zip(ramps, knots, strict=True)
     return heights[0] + sum(ramp * each(RULES["maximum"], x - knot, 0) for ramp, knot in corners)
@@ -269,11 +280,17 @@ _OF_ONE_EXPRESSION = {
 }
 
 
+# These act on each number alone, so they are refused whether or not they are given an array.
+_NOT_SYMBOLIC = {"isclose", "allclose", "nan_to_num"}
+
+
 def apply_function(
     _: object, function: Callable[..., Any], __: object, args: Sequence[Any], options: dict
 ) -> Any:
     """NumPy's `__array_function__`, for expressions and for arrays of them."""
     name = function.__name__
+    if name in _NOT_SYMBOLIC:
+        raise TypeError(f"an equation cannot hold the function np.{name}")
     if args and isinstance(args[0], sympy.Basic) and name not in _OF_ONE_EXPRESSION:
         raise NotAnArray(f"np.{name} was given the single number {args[0]}")
     if name in _FUNCTIONS:
@@ -286,7 +303,10 @@ def apply_function(
             return value.elements
         return _later(value)
 
-    return wrapped(function(*bare(args), **{key: bare(value) for key, value in options.items()}))
+    try:
+        return wrapped(function(*bare(args), **{k: bare(value) for k, value in options.items()}))
+    except TypeError as error:
+        raise TypeError(f"an equation cannot hold the function np.{name}") from error
 
 
 def _constant_index(index: Any) -> Any:

@@ -28,7 +28,7 @@ _BRANCH = (
     "array of expressions can be compared if np.stack made it, but not if np.array did."
 )
 _UNCALLED = "A state or input is a function of time: write x(t) or x(t - tau), and not x."
-_WHOLE = "For int() or round(), use np.floor. To choose by a value, use np.where."
+_WHOLE = "For int(u) use np.floor(u), for round(u) np.floor(u + 0.5), and to choose use np.where."
 _SHAPES = (
     "Each argument is one number, and the members of a batch are solved apart. To couple several, "
     "make them an array, as in @nk.equation(shapes={'x': 4, 'drive': 4})."
@@ -41,6 +41,7 @@ _FUNCTION = (
 _HINTS = {
     **dict.fromkeys(["truth value", "np.piecewise"], _BRANCH),
     **dict.fromkeys(["to int", "int()", "round", "indices"], _WHOLE),
+    "cannot hold the function": "Write it with arithmetic and the functions that the manual lists.",
     "as an integer": "A count or an index must be a plain number, and not an argument.",
     "must hold real numbers": "A Series goes in as an input: @nk.equation(inputs=['u']).",
     "requires a gradient": "To learn a value, make it a parameter: an argument with a default.",

@@ -17,6 +17,7 @@ from nddekit.models.pieces import Past
 from nddekit.models.series import Series
 
 from .functions import over_times
+from .moving_jumps import EARLIER_JUMPS, guard_moving_jumps, without_gradient
 from .sampling import Function, find_knots, fit_quartics, follow_gradient
 from .solution import Solution
 
@@ -101,6 +102,7 @@ class History:
         knots, level = follow_gradient(function, knots, self.rtol)
         past = fit_quartics(function, knots, level if self.adaptive else SMOOTH, self.rtol)
         past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
+        past = guard_moving_jumps(function, past)
         return past.jumping_to(function(torch.tensor([end], dtype=torch.float64))[0])
 
     def _continue(self, earlier: Solution, reach: float) -> Past:
@@ -135,7 +137,7 @@ class History:
             knots = find_knots(earlier, far, self.t0, BATCH_RTOL * rtol)
         level = SMOOTH
         if not options.dt:
-            knots, level = follow_gradient(earlier, knots, rtol)
+            knots, level = follow_gradient(_on_its_own(earlier), knots, rtol)
         jump_rtol = math.inf if run.one_mesh or not len(jumps) else rtol
         past = fit_quartics(earlier, knots, level if self.adaptive else SMOOTH, jump_rtol)
         past.table[1:][np.isin(knots[1:], breakpoints), LEVEL] = min(level, 2)
@@ -144,25 +146,14 @@ class History:
         if not len(jumps):
             return past
         past.table[1:][np.isin(knots[1:], jumps), LEVEL] = 0
-        return past._replace(coef=_JumpingPast.apply(past.coef))
+        return past._replace(coef=without_gradient(past.coef, EARLIER_JUMPS))
 
 
-class _JumpingPast(torch.autograd.Function):
-    """The identity, for pieces of an earlier solution whose jumps move with its parameters."""
-
-    @staticmethod
-    def forward(ctx: Any, coef: Tensor) -> Tensor:
-        return coef.clone()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
-        if cotangent.any():
-            raise NotImplementedError(
-                "A gradient cannot pass back into an earlier solution that has doses, events or "
-                "neutral terms within a delay of where it is continued. Solve the whole span in "
-                "one call, or continue a copy.deepcopy of it, which has no gradients."
-            )
-        return cotangent
+def _on_its_own(earlier: Solution) -> Function:
+    """The same solution, with gradients that stop at its own inputs and go back no further."""
+    run = copy.copy(earlier.run)
+    run.inputs = [x.detach().requires_grad_() for x in run.inputs]
+    return lambda s: run.sample(s.numpy())
 
 
 def _constant(state: Any, t0: float) -> Past:

@@ -85,6 +85,11 @@ class _Scan:
         self.inner = self.rates == 0
         self.steady_rates = np.allclose(lags[1] - lags[0], lags[2] - lags[1], 1e-9, 0)
         here = Linearisation(family.A(*self.anchor), lags[1:2])
+        if not here.A.any():
+            raise ValueError(
+                f"Every derivative of {family.equation.name} vanishes at its equilibrium "
+                f"{self.anchor.x[0]}, so the linear theory cannot judge it. Simulate it instead."
+            )
         self.top = self._reach(here, LOUDER)[0]
         self.pace = self.top or abs(np.linalg.eigvals(here.A)).max() or 1 / unit
 
