@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nddekit import textbook
 from nddekit.arrays import as_tensor
+from nddekit.backends.tensor.torch_internals import unwatched
 from nddekit.models.dde import DDE
 from nddekit.models.equation import Equation, EquationModel
 from nddekit.models.lowering import JUMP, STAIRCASE
@@ -147,7 +148,12 @@ class _Backwards:
         at_T = self.pack(_Unknowns(-g_x, g, 0 * self.delays, 0 * self.x_T, g_theta))
         span = -self.x.t[[-1, 0]]
         corners = -torch.cat([self.x.t, self.x.breakpoints])
-        dde = DDE(self.slope, self.delays)
+
+        def field(*arguments: Tensor) -> Tensor:
+            with unwatched():  # We know every corner, so the solver need not look for more.
+                return self.slope(*arguments)
+
+        dde = DDE(field, self.delays)
         return solve(dde, 0 * at_T, span, x0=at_T, rtol=rtol, breakpoints=corners.unique())
 
     def slope(self, s: Tensor, z: Tensor, *z_ahead: Tensor) -> Tensor:

@@ -40,3 +40,8 @@ def registries(module: torch.nn.Module) -> list[dict]:
 def inside_transform() -> bool:
     """Whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+def unwatched() -> torch._C.DisableTorchFunction:
+    """A context in which the search for switches sees nothing, for a field known to be smooth."""
+    return torch._C.DisableTorchFunction()
