@@ -16,6 +16,7 @@ def exercise_1(samples: object) -> Verdict:
         samples,
         909,
         {"The error falls with the square root of the number of samples.": 303},
+        hint="The bound falls like 1/√n. By what factor must n grow?",
         tol=0.05,
     )
 
@@ -29,6 +30,7 @@ def exercise_2(alone: object, S: np.ndarray, sigma: float) -> Verdict:
             "That still treats r and a as unknown. Keep only τ's column of S.": _bound(S, sigma),
             "That is the variance. Take its square root.": right**2,
         },
+        hint="With one unknown, S has one column. Give just that column to cramer_rao.",
     )
 
 

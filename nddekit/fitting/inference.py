@@ -153,7 +153,7 @@ class Inference:
     @cached_property
     def rivals(self) -> list[np.ndarray]:
         """Other minima, at clearly different delays, that the data do not reject."""
-        delays = [q for q in self.box.delays if not self.vague(q, self.stderr[q])]
+        delays = [q for q in self.box.delays.tolist() if not self.vague(q, self.stderr[q])]
         reach = np.maximum(self.errors.quantile(LEVEL), 3) * self.stderr
         apart = np.clip(reach, *np.outer(APART, abs(self.best)))[delays]
         limits = self.least + self.allowance()[delays]
