@@ -38,6 +38,9 @@ LONG_MEMORY, LONG_SHARE = 10, 1 / 25
 # The larger they are, the less a meter can be to blame, and the worse it is to miss process noise.
 SHARES = (0.03, 0.1, 0.3)
 LEADS = (EVIDENCE, 0, -10)
+NEW_VALLEY = 0.9  # a later round must get below this share of the loss to reopen the contest
+IMPROVED = 0.99  # least squares are judged again if the filter leads them below this share
+WIDE_RANGE = 0.6  # a standard deviation over the mean, at which values differ many times over
 CHAOS_MARGIN = 1e-3  # the least process noise in one pace, over the variance of an innovation
 
 
@@ -156,7 +159,7 @@ class Contest:
             return Found(likelihood, pool)
         nothing = pool.z[:0]
         left = pool.loss[0] / likelihood.exact.count
-        if left < EXACT or self.searched or pool.loss[0] > 0.9 * self.judged:
+        if left < EXACT or self.searched or pool.loss[0] > NEW_VALLEY * self.judged:
             return nothing
         self.plain = likelihood
         self.judged = pool.loss[0]
@@ -179,7 +182,7 @@ class Contest:
         leads = found.pool.z[:1, : starts.shape[1]]
         mended = converge(likelihood.exact, likelihood.setup.box, leads, steps=8)
         left = min(left, mended.loss[0] / likelihood.exact.count)
-        if mended.loss[0] < 0.99 * pool.loss[0]:
+        if mended.loss[0] < IMPROVED * pool.loss[0]:
             plain = min(plain, self.judge(mended.z[0]), key=lambda rival: rival.deviance)
         needed = LEADS[-1] if plain.slow else np.interp(left, SHARES, LEADS)
         if plain.correlated and plain.deviance - self.deviance(found) > needed:
@@ -189,6 +192,12 @@ class Contest:
     @property
     def robust(self) -> bool:
         return isinstance(self.plain, NormalNoise) and self.plain.distribution.robust
+
+    @property
+    def ranges_widely(self) -> bool:
+        """Whether noise that multiplies would be very unlike noise that adds, for these data."""
+        y = np.ma.masked_invalid(np.concatenate([record.y for record in self.plain.setup.records]))
+        return bool(np.ma.any(y.std(axis=0) > WIDE_RANGE * y.mean(axis=0)))
 
     def judge(self, z: np.ndarray) -> Plain:
         """The best that measurement noise can do at the least-squares fit z."""
@@ -261,7 +270,11 @@ class Contest:
             return found
         searched = found
         for logged in others:
-            tried = self.nearby(self.pose(logged), np.vstack([found.pool.z[:1, :own], starts[:1]]))
+            leads = np.vstack([found.pool.z[:1, :own], starts[:1]])
+            tried = self.nearby(self.pose(logged), leads)
+            if logged.any() and self.ranges_widely and not self.local:
+                afresh = tuning.search(tried.likelihood, leads, rng, efforts=(1,))
+                tried = Fitted(tried.likelihood, tried.pool.joined(afresh.pool).best())
             found = tried if tried.gain(found) > EVIDENCE else found
         found = tuning.with_drifts(tuning.with_moving_past(found))
         if not self.local and found.gain(searched) > CONTENDING:  # so other valleys may now be best

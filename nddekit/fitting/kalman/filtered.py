@@ -11,18 +11,21 @@ from nddekit.models.equation import Equation
 from nddekit.models.pieces import Past
 
 from ..data import Record
-from ..likelihood import Likelihood, Note, Prediction, Query
+from ..likelihood import Errors, Likelihood, Note, Prediction, Query
 from ..pasts import History
 from ..unknowns import Parameters
 from . import smoothing, sources, telling
+from .givens import Grid, Noises, Samples
 from .innovations import InnovationLoss, Leg, deviance
-from .recursion import Grid, Noises, Samples
 from .runner import Runner
 from .sources import Scales, Source
 
 ROUGH_ROWS = 300  # that the search looks at, at its least effort
 ROUGH_ROWS_EACH = 40  # the least of these for each experiment
 ROUGH_PER_PACE = 4  # samples: denser ones add little to where the minima are
+# A random walk shows only a few slow swings, however many samples there are, and the fit absorbs
+# some of those. So its size is known about as well as from this many values.
+DRIFT_FREEDOM = 12
 HISTORY_RTOL = 1e-5
 SHIFTS = {"linear": np.nan, "log": 0.0, "log1p": 1.0}
 
@@ -153,6 +156,13 @@ class FilteredNoise(Likelihood):
         return super().misfit(z)[0], telling.are_white(self.shocks(z))
 
     # For the result.
+
+    def errors(self, z: np.ndarray) -> Errors:
+        errors = super().errors(z)
+        kinds = {made.kind for made in self.sources}
+        if kinds.isdisjoint([sources.PUSH, sources.BASELINE]) or sources.MEMORY in kinds:
+            return errors
+        return replace(errors, freedom=np.minimum(errors.freedom, DRIFT_FREEDOM))
 
     def _tables(self, z: np.ndarray) -> list[np.ndarray]:
         """The predictions, innovations and variances of each record, (3, n, k)."""

@@ -8,7 +8,7 @@ from scipy.special import gammaln
 
 from ..box import Box
 from ..likelihood import Quadratic
-from .recursion import Samples
+from .givens import Samples
 
 NUDGE = 1e-6  # of a search coordinate, for derivatives by differences
 CHUNK = 1_000_000  # innovations that are held at once

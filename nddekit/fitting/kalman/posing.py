@@ -13,18 +13,19 @@ from nddekit.models.tracing import symbol
 
 from ..setup import Setup
 from ..unknowns import Parameters
-from .filtered import HISTORY_RTOL, ROUGH_ROWS, FilteredNoise
-from .recursion import Grid
+from .filtered import HISTORY_RTOL, ROUGH_PER_PACE, ROUGH_ROWS, FilteredNoise
+from .givens import Grid
 from .sources import EXCESS, MEASUREMENT, OPENING, PROCESS, Scales
 
 MOST_STATES = 20  # a step costs the cube of their number
 MOST_PAST = 400  # values in the ring, as each sample costs the square of their number
 MOST_NODES = 128  # for each state, until a fit shows that it needs more
 NODES_PER_PACE = 2
-NODES_PER_REACH = 10
+NODES_PER_REACH = 10  # at the least, across the longest delay that the bounds allow
 MOST_CUTS = 8  # a fast rate may cut a step into this many
 LONGEST_LAG = 40  # paces: our own bound on a delay, which widens if the estimate comes near it
 FIRST_PROCESS = 0.3  # so much that the filter follows the data wherever the model is wrong
+FIRST_EXCESS = 0.01  # measurements scatter by a tenth of their value
 OUTLIER_TAIL = 4.0  # degrees of freedom of the Student's t that stands for a robust loss
 
 
@@ -114,14 +115,14 @@ def pose_filter(
         likelihood = likelihood.adding(PROCESS, state, FIRST_PROCESS)
     for column in measured_columns(setup):
         if counts == "negative_binomial":
-            likelihood = likelihood.adding(EXCESS, column, 0.01)
+            likelihood = likelihood.adding(EXCESS, column, FIRST_EXCESS)
         elif not (counts or setup.absolute):
             likelihood = likelihood.adding(MEASUREMENT, column, scales.roughness[column])
     if any(history is None or history.guessed for history in setup.histories):
         likelihood = likelihood.adding(OPENING, 0, 1.0)
     if proportional:
         for column in measured_columns(setup):
-            likelihood = likelihood.adding(EXCESS, column, 0.01)
+            likelihood = likelihood.adding(EXCESS, column, FIRST_EXCESS)
     return likelihood
 
 
@@ -134,7 +135,8 @@ def _with_short_lags(setup: Setup, gap: float) -> Setup:
     """With our own bounds on the delays brought within what the search's rows can show."""
     if not setup.equation.lowered.lags:  # a dead time costs the filter nothing
         return setup
-    longest = min(LONGEST_LAG * setup.pace, ROUGH_ROWS * max(gap, setup.pace / 4) / 3)
+    searched_span = ROUGH_ROWS * max(gap, setup.pace / ROUGH_PER_PACE)
+    longest = min(LONGEST_LAG * setup.pace, searched_span / 3)
     members = []
     for p in setup.parameters:
         if p.free and p.lag and p.chosen[1]:

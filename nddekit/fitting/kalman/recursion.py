@@ -11,148 +11,23 @@ independent, and their sizes and variances give the likelihood. All of this file
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from nddekit.backends.compiled.jit import inlined, shared
+from nddekit.engine.methods import METHODS
 
-from .belief import Belief, add, add_node, clear, dot, entry, overwrite, scale, spread
-from .evaluation import JUMP, Formula, Pieces, evaluate, find_lags, locate, next_corner, polynomial
+from .belief import Belief, add, add_node, clear, dot, overwrite, scale, spread
+from .evaluation import JUMP, Formula, Pieces, evaluate, find_lags, next_corner
+from .givens import WATCH, Grid, Memory, Noises, Samples
+from .outset import begin
 
-RK4_TIMES = (0.0, 0.5, 0.5, 1.0)
-RK4_WEIGHTS = (1 / 6, 1 / 3, 1 / 3, 1 / 6)
+# In this method each stage stands on the one before it alone, which `_move_mean` relies on.
+RK4_TIMES = tuple(map(float, METHODS["rk4"].c))
+RK4_WEIGHTS = tuple(map(float, METHODS["rk4"].b[1:]))  # the first weight is that of x itself
 MIDDLE = 2  # the stage at which the equation is linearised
-SPARE_NODES = 4  # beyond the longest lag, for the spline's four points and for rounding
 SAME_TIME = 1e-5  # in steps: times closer than this are not worth a step between them
 STEP_BY_RATE = 0.7  # a step times the fastest rate, at which Runge-Kutta errs by about 0.1%
-# A swing's correlation is a fading cosine that has fallen to a half after one pace.
-SWING_DECAY, SWING_RATE = 0.2, 0.91
-WATCH = -1  # in place of a column: nothing is measured, but the smoothed values are wanted
-
-
-class Samples(NamedTuple):
-    """The m measurements of one experiment in order of time, and how they are made."""
-
-    t0: float
-    time: np.ndarray
-    column: np.ndarray
-    value: np.ndarray  # (trials or 1, m), on the fitted scale
-    relative: np.ndarray  # the variance of each, relative to its column's
-    direct: np.ndarray  # by column: the state that it shows, or -1 if it takes a formula
-    shift: float  # the fitted scale is log(shift + y), or linear if this is NaN
-    tail: float  # degrees of freedom of the innovations; infinite unless outliers are expected
-    invent: bool  # whether `value` holds standardised innovations, to make new data from
-
-
-class Noises(NamedTuple):
-    """The variances for each of B trials. Those that build up are per unit of time."""
-
-    process: np.ndarray  # (B, d)
-    opening: np.ndarray  # (B, d), more of it while the delays still read a past that is unknown
-    start: np.ndarray  # (B, d), of the initial states
-    wander: np.ndarray  # (d,), of a past that nobody saw; 0 where the history is to be believed
-    level: np.ndarray  # (d,), around which that past wandered; NaN for the initial state
-    pace: float  # at which it did
-    measurement: np.ndarray  # (B, k, 3), a polynomial in the prediction, for counts
-    drift: np.ndarray  # (B, drifts)
-    forgetting: np.ndarray  # (B, drifts)
-    target: np.ndarray  # (drifts,): the state that each pushes, or d + the column that it shifts
-
-
-class Grid(NamedTuple):
-    """How finely time and the past are cut."""
-
-    step: float  # the longest
-    least_step: float  # to which a fast rate may cut it
-    spacing: float  # of the nodes, unless a long lag would then need more than there is room for
-    most_nodes: int
-    reach: float  # the longest that a varying lag may be
-    watched: int  # how many times' values are being smoothed at once
-
-
-class Memory(NamedTuple):
-    """Arrays for a run, as a compiled loop is quickest when it allocates nothing."""
-
-    mean: np.ndarray  # (room,)
-    covariance: np.ndarray  # (room, room)
-    row: np.ndarray  # (2, room)
-    stage: np.ndarray  # (2, d): the states at a stage, and the step's mean rate
-    transition: np.ndarray  # (2, d, room): a step's rows, and their covariances with the rest
-    square: np.ndarray  # (d, d)
-    logged: np.ndarray  # (d,)
-    place: np.ndarray  # (d,)
-
-
-@shared
-def _begin(
-    memory: Memory,
-    grid: Grid,
-    noises: Noises,
-    trial: int,
-    t0: float,
-    lag: float,
-    columns: int,
-    past: Pieces,
-    start: np.ndarray,
-) -> Belief:
-    """The belief at the initial time. `past` holds the history's pieces, state after state."""
-    d, drifts = len(start), len(noises.target)
-    width = 0
-    for state in range(d):
-        width = max(width, memory.place[state] + 1)
-    spacing = max(grid.spacing, lag / (grid.most_nodes - SPARE_NODES))
-    nodes = int(lag / spacing) + SPARE_NODES
-    ring = d + drifts
-    size = ring + nodes * width + grid.watched * (d + columns)
-    vector = memory.mean, memory.covariance, memory.row[0], size, memory.logged, memory.place
-    belief = Belief(*vector, t0, spacing, nodes, ring, width)
-    clear(belief.mean, size)
-    for k in range(size):
-        clear(belief.covariance[k], size)
-
-    for k in range(drifts):  # one that forgets has settled down; a random walk starts from zero
-        if noises.forgetting[trial, k] > 0:
-            settled = noises.drift[trial, k] / (2 * noises.forgetting[trial, k])
-            belief.covariance[d + k, d + k] = settled
-    count = len(past.left) // d
-    for state in range(d):
-        belief.mean[state] = math.log(start[state]) if belief.logged[state] else start[state]
-        belief.covariance[state, state] = noises.start[trial, state]
-    for node in range(1 - nodes, 1):  # an error in the initial state is one in its past too
-        add_node(belief, node)
-    for state in range(d):
-        first = state * count
-        piece = last = first + count - 1
-        for node in range(-1, -nodes if belief.place[state] >= 0 else 0, -1):
-            time = max(t0 + node * spacing, past.left[first])
-            piece = locate(past, piece, first, last, time)
-            value, _ = polynomial(past, piece, time)
-            value = math.log(value) if belief.logged[state] else value
-            belief.mean[entry(belief, node, state)] = value
-        if noises.wander[state] > 0 and belief.place[state] >= 0:
-            _imagine_past(belief, noises, state)
-    return belief
-
-
-@shared
-def _imagine_past(belief: Belief, noises: Noises, state: int) -> None:
-    """Take a state's past to be a random swing like those in the data, which ends at its start."""
-    correlation = belief.scratch  # of two values that lie k nodes apart
-    for k in range(belief.nodes):
-        paces = k * belief.spacing / noises.pace
-        correlation[k] = math.exp(-SWING_DECAY * paces) * math.cos(SWING_RATE * paces)
-    start, doubt = belief.mean[state], belief.covariance[state, state]
-    level = start if math.isnan(noises.level[state]) else noises.level[state]
-    for i in range(belief.nodes):
-        index = entry(belief, -i, state)
-        belief.mean[index] = level + correlation[i] * (start - level)
-        belief.covariance[index, state] = correlation[i] * doubt
-        belief.covariance[state, index] = correlation[i] * doubt
-        for j in range(belief.nodes):
-            explained = correlation[i] * correlation[j]  # by the start
-            own = noises.wander[state] * (correlation[abs(i - j)] - explained)
-            belief.covariance[index, entry(belief, -j, state)] = own + explained * doubt
 
 
 @inlined
@@ -373,7 +248,7 @@ def run(
         if math.isnan(lag + seen_lag):
             continue
         past = Pieces(left, width, coef[trial])
-        belief = _begin(
+        belief = begin(
             memory, grid, noises, trial, t0, max(lag, seen_lag), columns, past, start[trial]
         )
         watch = belief.size - grid.watched * items

@@ -17,13 +17,14 @@ from nddekit.models.series import Series
 
 from . import recursion
 from .evaluation import JUMP, PIECES, STATE, Formula, Pieces
-from .recursion import WATCH, Grid, Memory, Noises, Samples
+from .givens import WATCH, Grid, Memory, Noises, Samples
 
 TERMS = 4  # of an input's polynomials, which are at most cubic
 UNIT_STEP = Series([-1.0, 0.0], [0.0, 1.0], kind="previous")  # what a switch reads
 
-# Numba's cache notices changes to one file alone, so its name carries a digest of all three.
-_SOURCES = [Path(__file__).with_name(f"{n}.py") for n in ("belief", "evaluation", "recursion")]
+# Numba's cache notices changes to one file alone, so its name carries a digest of them all.
+_COMPILED = ("givens", "belief", "evaluation", "outset", "recursion")
+_SOURCES = [Path(__file__).with_name(f"{name}.py") for name in _COMPILED]
 _DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..likelihood import Prediction, Query
 from ..pasts import values_before
+from .givens import WATCH, Samples
 from .innovations import nudged
-from .recursion import WATCH, Samples
 
 if TYPE_CHECKING:
     from .filtered import FilteredNoise

@@ -10,7 +10,7 @@ from ..bounds import typical_sizes
 from ..likelihood import RESOLUTION
 from ..setup import Setup
 from ..unknowns import Parameter
-from .recursion import Noises
+from .givens import Noises
 
 # The kinds of source. The first three belong to a state, and the next three to a column of data.
 PROCESS = "process"  # white noise in the state's rate

@@ -11,8 +11,8 @@ from nddekit.progress import progress
 from ..search import Pool, descend, search_round, thin
 from . import telling
 from .filtered import FilteredNoise
+from .givens import SPARE_NODES
 from .posing import MOST_CUTS, MOST_PAST, measured_columns
-from .recursion import SPARE_NODES
 from .sources import BASELINE, MEASUREMENT, MEMORY, OPENING, PROCESS, PUSH
 
 EFFORTS = (1, 1, 2, 4)
@@ -25,10 +25,19 @@ EVIDENCE = 6  # for a further kind of noise
 MEMORY_EVIDENCE = 12  # more, as a fit makes a random walk look as if it forgot
 SHIFTED = 0.1  # the estimate has moved by a third of a standard error
 MOST_HALVINGS = 4
+SIMPLE_RANGE = 10  # paces: one round of the search covers a delay whose bounds are this close
+VALLEY = 0.1  # in the search coordinates: trials this close will descend to the same minimum
+# Where a drift starts, as a share of an innovation's variance in each sample.
+LASTING_START, FADING_START = 0.01, 1.0
+DOUBTFUL = 0.1  # a p-value of the innovations' whiteness at which fading drifts are worth a try
+NO_NOISE = 0.01  # measurement noise below this share of an innovation's variance counts as none
+SHORT_DELAY = 1 / 3  # paces: a twentieth of a period
+SEEN_SHARE = 0.1  # about its own mean, a random walk varies as it would in this share of its length
+HEADROOM = 1.25  # the ring holds a delay this much longer than the estimate, for its interval
 # A noisy past is rough, and nodes that are closer than this many standard errors of the delay
 # pass that roughness on to the likelihood. Its intervals would then be too short.
 ERRORS_PER_NODE = 3
-FAST_RECORD = 20  # paces: a record that swings so often is not mostly drift
+FAST_RECORD = 10  # paces: a record that swings so often is not mostly drift
 LARGEST_BASELINE = 0.3  # the share of such a record's variance that a baseline may account for
 PUSHED_STATES = 3  # with more driven states than this, no drift is tried in their rates
 
@@ -91,7 +100,7 @@ def search(
     held = np.flatnonzero([p.nuisance or p.measured for p in box.parameters])
     searched = box.holding(held, box.start[held])
     lag_range = np.sum((box.high - box.low)[box.delays]) / setup.pace
-    simple = setup.fully_measured and len(box.delays) <= 1 and lag_range < 10
+    simple = setup.fully_measured and len(box.delays) <= 1 and lag_range < SIMPLE_RANGE
 
     found = Fitted(likelihood, Pool(starts[:0], np.zeros(0)))
     for effort in progress(efforts, "searching"):
@@ -112,7 +121,7 @@ def search(
 def searched_again(found: Fitted, rng: Generator) -> Fitted:
     """With one more round of the search, under the noise that has now been found."""
     likelihood = found.likelihood.centred(found.best)
-    more = search(likelihood, found.pool.z[:1], rng, efforts=(1,))
+    more = search(likelihood, found.pool.z[:1], rng, efforts=(2,))
     return Fitted(likelihood, found.pool.joined(more.pool).best())
 
 
@@ -123,7 +132,8 @@ def _apart(likelihood: FilteredNoise, z: np.ndarray, known: np.ndarray) -> np.nd
     kept = list(known)
     for trial in z:
         if all(
-            abs(box.squash(trial) - box.squash(other))[own].max(initial=0) > 0.1 for other in kept
+            abs(box.squash(trial) - box.squash(other))[own].max(initial=0) > VALLEY
+            for other in kept
         ):
             kept.append(trial)
     return np.reshape(kept[len(known) :], (-1, z.shape[1]))
@@ -167,13 +177,13 @@ def _drifting(found: Fitted, baselines: bool) -> Fitted:
             drifting = drifting.adding(BASELINE, column, start)
         return drifting
 
-    lasting = settle(adding_drifts(0.01), found.pool.z[:1])
+    lasting = settle(adding_drifts(LASTING_START), found.pool.z[:1])
     evident = lasting.gain(found) > EVIDENCE
     # A drift can pass for the slow answer to an input, so there it is never ruled out.
     best = lasting if evident or (setup.equation.inputs and len(lasting.pool.z)) else found
     smooth = _is_smooth(found)
-    if evident or smooth or telling.whiteness(best.likelihood.shocks(best.best)) < 0.1:
-        forgetting = adding_drifts(1.0).adding(MEMORY, 0, samples_per_pace / 2)
+    if evident or smooth or telling.whiteness(best.likelihood.shocks(best.best)) < DOUBTFUL:
+        forgetting = adding_drifts(FADING_START).adding(MEMORY, 0, samples_per_pace / 2)
         starts = found.pool.z[:1]
         if smooth:  # a short delay may be standing in for that smoothness, so try longer ones too
             starts = np.vstack([starts, _with_longer_delays(found)])
@@ -193,8 +203,11 @@ def _is_smooth(found: Fitted) -> bool:
     setup = found.likelihood.setup
     own = [p.symbol in symbols for p in setup.parameters.free]
     share = found.pool.loss[0] / found.likelihood.exact.count
-    short = bool(setup.equation.lowered.lags) and setup.farthest(found.pool.z[:1]) < setup.pace / 3
-    return short or bool(np.any(found.best[own] < 0.01 * share))
+    short = (
+        bool(setup.equation.lowered.lags)
+        and setup.farthest(found.pool.z[:1]) < SHORT_DELAY * setup.pace
+    )
+    return short or bool(np.any(found.best[own] < NO_NOISE * share))
 
 
 def _with_longer_delays(found: Fitted) -> np.ndarray:
@@ -211,7 +224,7 @@ def _baselines_are_modest(found: Fitted) -> bool:
         return True
     sizes = likelihood.noise(found.best)
     # The time over which its variance builds up, as seen within the record.
-    time = min(sizes.get(MEMORY, np.inf) / 2, setup.span / 20)
+    time = min(sizes.get(MEMORY, np.inf) / 2, SEEN_SHARE * setup.span)
     return all(
         sizes[made.name] ** 2 * time < LARGEST_BASELINE * made.unit * setup.pace
         for made in likelihood.sources
@@ -233,16 +246,17 @@ def refined(found: Fitted) -> Fitted:
         errors = likelihood.errors(z).stderr
         lags = [q for q, p in enumerate(setup.parameters.free) if p.lag]
         nodes = MOST_PAST // len(setup.equation.states)
-        # But a delay that is clearly there must span a few nodes.
+        reach = HEADROOM * setup.farthest(z[None])
+        # A delay that is clearly there must span a few nodes, however loosely it is known.
         clear = z[lags] > ERRORS_PER_NODE * errors[lags]
         resolved = np.where(clear, z[lags] / 4, np.inf)
         closest = max(
             min(np.minimum(ERRORS_PER_NODE * errors[lags], resolved), default=0),
-            1.25 * setup.farthest(z[None]) / (nodes - SPARE_NODES),
+            reach / (nodes - SPARE_NODES),
         )
         spacing = grid.spacing / 2 if grid.spacing / 2 >= closest else grid.spacing
         step = grid.step / 2
-        needed = int(1.25 * setup.farthest(z[None]) / spacing) + SPARE_NODES
+        needed = int(reach / spacing) + SPARE_NODES
         grid = grid._replace(
             step=step,
             least_step=step / MOST_CUTS,
