@@ -14,6 +14,7 @@ def exercise_1(new_mean: object) -> Verdict:
             "That would be right if both variances were equal.": 2.5,
             "That is the gain. Add the gain times the innovation to the old mean.": 0.75,
         },
+        hint="The gain is your variance over the sum of the two variances.",
     )
 
 
@@ -26,4 +27,5 @@ def exercise_2(spread: object, kick: float, error: float) -> Verdict:
             "That includes the meter's error, which is not in x.": np.hypot(kick, error),
         },
         tol=0.02,
+        hint="Variances add: each step of length h brings KICK**2 * h.",
     )

@@ -14,6 +14,7 @@ def exercise_1(from_period: object) -> Verdict:
             "That is the period. The delay is a quarter of it.": 97 / 10,
         },
         tol=0.02,
+        hint="Find the period first: the years between the two peaks, over the number of cycles.",
     )
 
 
@@ -41,4 +42,5 @@ def exercise_3(plain_width: object) -> Verdict:
             "That is the filter's. Set process_noise=False.": lambda years: 0.3 < years < 0.7,
             "That is the delay. Give the width of its interval.": lambda years: 1.5 < years < 2.5,
         },
+        hint="Take np.ptp of the new fit's interval for tau.",
     )

@@ -19,6 +19,7 @@ def exercise_1(effective_number: object, residuals: np.ndarray) -> Verdict:
         },
         probe=lambda f: f(residuals),
         tol=0.1,
+        hint="Take ρ from autocorrelation(residuals, 1), and n from len(residuals).",
     )
 
 
@@ -32,6 +33,7 @@ def exercise_2(equilibrium: object, fit: Result) -> Verdict:
             "P and δ have changed places.": -settled,
         },
         tol=0.02,
+        hint="Take N0, P and delta from first_plain.params, and use np.log.",
     )
 
 
@@ -44,4 +46,5 @@ def exercise_3(sensor_lag: object) -> Verdict:
                 9 < lag <= 15
             )
         },
+        hint="Fit two_bodies(dead=0.0) with fixed=['dead'], and give its params['sensor'].",
     )
