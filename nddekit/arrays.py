@@ -82,7 +82,7 @@ def attach(module: nn.Module, name: str, value: object) -> None:
 
 def as_times(value: object, name: str, least: int) -> np.ndarray:
     """Finite times that increase, as a float64 array."""
-    times = as_numbers(value, name)
+    times = as_numbers(value.cpu() if isinstance(value, Tensor) else value, name)
     if isinstance(times, Tensor) and times.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires a gradient, which is not supported. Detach it, and use solution(s) "

@@ -142,10 +142,44 @@ def test_a_jump_that_at_first_has_no_effect():
     assert slopes(x[1], tau) == approx([2 * (x0 + 0.5 > 2).sum().item()])
 
 
-def test_a_branch_that_is_undefined_past_its_edge():
-    c = leaf(1.0)
-    x = end(lambda t, x: 1 + (c - t) ** 1.5 if t < c else 0 * x, 0.0, 2)
-    assert (x.item(), *slopes(x, c)) == approx((1.4, 2), rel=1e-4)
+@pytest.mark.parametrize("time", [1.0, 0.7318])
+def test_branches_that_are_undefined_past_their_edge(time):
+    c = leaf(time)
+    x = end(lambda t, x: 1 + (c - t) ** 2.5 if t < c else (t - c) ** 2.5, 1.0, 2)
+    exact = 1 + c + (c**3.5 + (2 - c) ** 3.5) / 3.5
+    assert (x.item(), *slopes(x, c)) == approx((exact.item(), *slopes(exact, c)), rel=1e-4)
+
+
+def test_a_branch_that_raises_past_its_edge():
+    u = nk.Series([0, 1.3], [1.0, 1.0])
+    assert end(lambda t, x: u(t) if t < 1.3 else 0 * x, 0.0, 20).item() == approx(1.3)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "rk4", "dt": 0.1}], ids=str)
+def test_a_relay_whose_delay_is_shorter_than_a_step(options):
+    x0, tau = leaf(0.3), leaf(0.03)
+    x = end(lambda t, x, y: -y.sign(), x0, 1.03, tau, **options)
+    assert (x.item(), *slopes(x, x0, tau)) == approx((-0.01, 1, 24))
+
+
+def test_dry_friction():
+    """Each half swing is about a centre that friction has shifted, and loses 0.1 / k."""
+    k = leaf(1.0)
+    x = end(lambda t, x: torch.stack([x[1], -k * x[0] - 0.05 * x[1].sign()]), [1.0, 0.0], 7)[0]
+    exact = 0.05 / k + (1 - 0.25 / k) * (7 * k.sqrt()).cos()
+    assert (x.item(), *slopes(x, k)) == approx((exact.item(), *slopes(exact, k)), rel=1e-5)
+
+
+def test_adaptive_steps_cannot_slide_along_a_jump():
+    with pytest.raises(nk.SolveError, match="back and forth"):
+        end(lambda t, x: 0.3 - x.sign(), 0.5, 2, max_steps=100)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_jump_in_torchscript_has_no_gradient():
+    field = torch.jit.trace(lambda t, x, y: -x - y.sign(), (torch.ones(()),) * 3)
+    with pytest.raises(nk.SolveError, match="TorchScript"):
+        end(field, 0.5, 2, leaf(1.0)).backward()
 
 
 HAND_WRITTEN = {
@@ -257,6 +291,16 @@ def test_forcing_is_seen_whatever_the_span(name, dtype):
 def test_steps_do_not_keep_time_with_a_period(cos):
     x = end(lambda t, x: 1 - cos(2 * math.pi * t) + 0 * x, torch.ones(1), 200)
     assert x.item() == approx(201, rel=1e-3)
+
+
+def test_a_field_that_reads_another_solution():
+    u = nk.solve(nk.DDE(lambda t, x: -x), 1.0, [0, 2])
+
+    def field(t, x):
+        return torch.stack([u(t.clamp(max=2)), (u(t / 2) + 0.1) - 0.1 - u(t / 2)])
+
+    solution = nk.solve(nk.DDE(field), [0.0, 0.0], [0, 3])
+    assert solution.x[-1].tolist() == approx([1, 0], abs=1e-6)
 
 
 def test_each_member_has_its_own_pulse():

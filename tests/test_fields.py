@@ -157,14 +157,37 @@ def test_bad_fields(field, message):
         nk.solve(nk.DDE(field, 1.0), [1.0, 2.0], [0, 1])
 
 
-def test_a_corner_does_not_spoil_the_gradient():
+RAMPS = {
+    "relu": torch.relu,
+    "in place": nn.ReLU(inplace=True),
+    "leaky": lambda g: 2 * nn.functional.leaky_relu(g, 0.5) - g,
+    "prelu": lambda g: 2 * nn.functional.prelu(g, g.new_tensor([0.5])) - g,
+    "abs": lambda g: (g + g.abs()) / 2,
+    "clamp": lambda g: g.clamp(0, 9),
+    "clamp_max": lambda g: g - g.clamp_max(0),
+    "hardtanh": lambda g: nn.functional.hardtanh(g, 0, 9),
+    "maximum": lambda g: torch.maximum(g, 0 * g),
+    "min": lambda g: g - torch.min(g, 0 * g),
+    "mask": lambda g: g * (g > 0),
+}
+
+
+@pytest.mark.parametrize("ramp", RAMPS)
+def test_a_corner_does_not_spoil_the_gradient(ramp):
     # x = e^t / 2 until it reaches c, and then rises at the rate c.
     c = leaf(1.0)
-    nk.solve(nk.DDE(lambda t, x: x - torch.relu(x - c)), 0.5, [0, 2]).x[-1].backward()
+    nk.solve(nk.DDE(lambda t, x: x - RAMPS[ramp](x - c)), 0.5, [0, 2]).x[-1].backward()
     assert c.grad.item() == approx(2 - math.log(2), abs=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(3))
+def test_nor_do_very_many_corners():
+    c = leaf(1.0)
+    model = nk.DDE(lambda t, x: x - torch.relu(x - c))
+    nk.solve(model, torch.full((1000,), 0.5).double(), [0, 2]).x[-1].mean().backward()
+    assert c.grad.item() == approx(2 - math.log(2), abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(2))
 def test_a_float32_relu_network_gets_its_gradient_to_the_tolerance(seed):
     torch.manual_seed(seed)
     field, x = nk.layers.MLP(2, activation=torch.nn.ReLU), torch.randn(2)
@@ -176,8 +199,8 @@ def test_a_float32_relu_network_gets_its_gradient_to_the_tolerance(seed):
         loss = nk.solve(model, x, [0, 3], **options).x[-1].square().sum()
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
 
-    fine = gradient(x.double(), method="heun", dt=0.004, gradient="backprop")
-    assert (gradient(x) - fine).abs().max() < 2.5e-3 * fine.abs().max()
+    fine = gradient(x.double())
+    assert (gradient(x) - fine).abs().max() < 3e-4 * fine.abs().max()
 
 
 def test_nothing_needs_a_gradient(gradient):

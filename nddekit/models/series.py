@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from nddekit.arrays import as_array, as_tensor, as_times
 from nddekit.checks import require_known
@@ -59,14 +60,19 @@ class Series:
     def __call__(self, s: Any) -> Tensor:
         """The values at the times s, with the shape (*s.shape, ...)."""
         s = as_tensor(s, "s")
-        rounding = max(END_SLACK, torch.finfo(s.dtype).eps)
+        latest = self._latest(max(END_SLACK, torch.finfo(s.dtype).eps))
         s = s.cpu().double()
         left, rate, coef = self._segments()
         # A field's solve sees this search as a switch, and so stops on each sample.
-        edges = torch.cat([left[1:], left.new_tensor([self._latest(rounding)])])
-        piece = torch.searchsorted(edges, s.contiguous(), right=True)
-        if piece.eq(len(edges)).any():
-            raise self._beyond_end(as_array(s).max())
+        piece = torch.searchsorted(left[1:], s.contiguous(), right=True)
+        return self._on_piece(s, piece, left, rate, coef, latest)
+
+    @wrap_torch_function(lambda self, s, *_: [s])  # it is quicker to watch as one operation
+    def _on_piece(
+        self, s: Tensor, piece: Tensor, left: Tensor, rate: Tensor, coef: Tensor, latest: float
+    ) -> Tensor:
+        if not (s <= latest).all():
+            raise self._beyond_end(s.max().item())
         theta = ((s - left[piece]) * rate[piece]).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
         return polynomial(coef[piece].unbind(s.ndim), theta)
 

@@ -47,7 +47,7 @@ class BackpropRun(Run):
         self.span = problem.start, problem.end
         self.settings = problem.settings
         self.one_mesh = len(works) == 1
-        self.lost: tuple[float, str] | None = None  # see `Follower`
+        self.lost: tuple[float, str] | None = None  # see `Register`
 
     def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:
         members = []
@@ -130,19 +130,21 @@ def backprop_dde(
     """Solve an `nk.DDE`."""
     span = float(times[0]), float(times[-1])
     start = given.used.start.detach()
+    corners = False
     if not settings.options.dt:
         pilot = TensorRun(given, span, settings, stops)
-        if not pilot.follower.lost:
+        if not pilot.follower.register.lost:
             stops = _pilot_stops(pilot, pilot.costate, times, start)
+            corners = pilot.follower.register.corners
     alphas = [lambda t, *z, lag=lag: t - lag for lag in given.delays.cpu()]
-    follower = Follower(given.field)
+    follower = Follower(given.field, given.hides_switches, corners)
     field = GraphField(GraphRows(start), follower, alphas, given.delays.requires_grad)
     field.follower = follower
     problem = given.packed(settings, span, stops)
     w = _solve(problem, Wiring.of_delays(len(alphas)), field)
     check(w, delay_name, given.used)
     run = BackpropRun([w], given, start, problem)
-    run.lost = follower.lost
+    run.lost = follower.register.lost
     return run
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nddekit.backends.tensor.switches.operations import switches_in_script
 from nddekit.engine.problem import Problem
 from nddekit.engine.settings import Settings
 from nddekit.models.dde import DDE
@@ -66,6 +67,7 @@ class FieldProblem:
         autocasts: Mapping[str, torch.dtype],
     ) -> None:
         self.function = model.field
+        self.hides_switches = switches_in_script(model.field)
         self.delays = model.delays.reshape(-1)
         self.lags: list[float] = self.delays.tolist()
         weight = largest_weight(model.field)

@@ -11,7 +11,7 @@ from torch import Tensor
 from nddekit import errors
 from nddekit.backends.tensor.adjoint import AutogradField
 from nddekit.backends.tensor.capture import Watcher
-from nddekit.backends.tensor.driver import differentiate, mesh_of
+from nddekit.backends.tensor.driver import differentiate, mesh_of, retrace
 from nddekit.backends.tensor.memory import make_work
 from nddekit.backends.tensor.rows import rows_like
 from nddekit.backends.tensor.surroundings import plainly
@@ -46,7 +46,7 @@ def check(w: Work, name: Callable[[int], str], past: Past) -> None:
     if status == outcome.UNRESOLVED:
         warnings.warn(errors.UNRESOLVED, RuntimeWarning, stacklevel=2)
     elif status != outcome.OK:
-        blamed = "" if culprit == outcome.NO_LOOKUP else name(culprit)
+        blamed = "the state" if culprit == outcome.NO_LOOKUP else name(culprit)
         lag = w.lookups.lag[culprit]
         limit = w.options.max_steps
         raise errors.failure(status, w.mesh.time, blamed, lag, limit, undefined_part(past))
@@ -77,7 +77,7 @@ class TensorRun(Run):
         self.given = given
         self.span = span
         self.settings = settings
-        self.follower = Follower(given.field)
+        self.follower = Follower(given.field, given.hides_switches)
         self.watcher = Watcher(self.follower)
         self.rows = rows_like(given.used.start)
         field = self.field = AutogradField(self.rows, given.lags, 1 if settings.options.dt else 2)
@@ -95,6 +95,8 @@ class TensorRun(Run):
         check(w, delay_name, given.used)
         self._effort = w.mesh.count - w.mesh.first, w.outcome.evaluations
 
+        w.accuracy.cornered = self.watcher.cornered or bool(self.follower.register.suspects)
+        self.corners_unmet = field.taped and w.method.adaptive and w.accuracy.cornered
         self.watcher.look_behind_caches()
         self.tensors = [given.delays, given.used.start, given.used.coef, *self.watcher.originals]
         self.wanted = [field.taped and x.requires_grad for x in self.tensors]
@@ -116,7 +118,8 @@ class TensorRun(Run):
             )
         self.witness = args, value.detach().clone()
         field.function = watcher
-        self.w.accuracy.cornered = watcher.cornered
+        if not self.follower.active:
+            watcher.function = self.given.field
         if not (watcher.random or watcher.stateful):  # then a call can be repeated
             room = KEPT_BYTES if len(self.rows.shape) < 3 else KEPT_IMAGE_BYTES
             field.keeps = room / watcher.bytes
@@ -144,6 +147,7 @@ class TensorRun(Run):
         batchable = batchable and not self.follower.altered
         field.deferred = [] if self.settings.options.dt and field.leaves and batchable else None
         with torch.enable_grad(), plainly(), watcher.gathering():
+            self._stop_on_corners()
             differentiate(self.w, times, pushes)
             calls = field.deferred or []
             for first in range(0, len(calls), batch or 1):
@@ -153,6 +157,14 @@ class TensorRun(Run):
         if field.forgetful:
             field.calls.clear()
         check(self.w, delay_name, self.given.used)
+
+    def _stop_on_corners(self) -> None:
+        """The gradient's integrand jumps at a corner, so solve again with steps that end there."""
+        if self.corners_unmet:
+            self.corners_unmet = False
+            if self.follower.take_up_corners(self.witness[0]):
+                self.watcher.function = self.follower
+                retrace(self.w)
 
     def _call_again(self, *args: Tensor) -> Tensor:
         """Before the sweep's first new call, check that the field is the one that was solved."""
@@ -172,7 +184,7 @@ class TensorRun(Run):
         return self.watcher(*args)
 
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
-        require_located(self.follower.lost)
+        require_located(self.follower.register.lost)
         self._sweep(times, cotangents)
         rows = self.rows
         sweep = self.w.sweep

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from nddekit import textbook
 from nddekit.arrays import as_tensor
-from nddekit.backends.tensor.torch_internals import unwatched
 from nddekit.models.dde import DDE
 from nddekit.models.equation import Equation, EquationModel
 from nddekit.models.lowering import JUMP, STAIRCASE
@@ -26,6 +26,7 @@ from . import parameters
 
 RunningCost = Callable[[Tensor, Tensor], Tensor]  # ℓ(t, x)
 TerminalCost = Callable[[Tensor], Tensor]  # g(x)
+LEAST_STEPS = 100  # of the backward solve, so that it sees the running cost throughout
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def adjoint(
     def lam(s: ArrayLike) -> Tensor:
         return backwards.unpack(z(-as_tensor(s, "s"))).lam
 
-    return Adjoint(total.J, x, lam, backwards.delays, by_theta, total.tau, total.x0 - total.lam)
+    return Adjoint(total.J, x, lam, backwards.delays, by_theta, total.tau, total.x0)
 
 
 class _Unknowns(NamedTuple):
@@ -145,16 +146,20 @@ class _Backwards:
         """Start from the terminal cost at T, and go back to the initial time."""
         x_T = self.x_T.clone().requires_grad_()
         g, g_x, g_theta = self.cost(terminal, x_T)
-        at_T = self.pack(_Unknowns(-g_x, g, 0 * self.delays, 0 * self.x_T, g_theta))
+        at_T = self.pack(_Unknowns(-g_x, g, 0 * self.delays, g_x, g_theta))
         span = -self.x.t[[-1, 0]]
         corners = -torch.cat([self.x.t, self.x.breakpoints])
-
-        def field(*arguments: Tensor) -> Tensor:
-            with unwatched():  # We know every corner, so the solver need not look for more.
-                return self.slope(*arguments)
-
-        dde = DDE(field, self.delays)
-        return solve(dde, 0 * at_T, span, x0=at_T, rtol=rtol, breakpoints=corners.unique())
+        # The corners are known, so the solver need not look inside the slope for them.
+        dde = DDE(wrap_torch_function(lambda *z: z)(self.slope), self.delays)
+        return solve(
+            dde,
+            0 * at_T,
+            span,
+            x0=at_T,
+            rtol=rtol,
+            breakpoints=corners.unique(),
+            max_step=float(span[1] - span[0]) / LEAST_STEPS,
+        )
 
     def slope(self, s: Tensor, z: Tensor, *z_ahead: Tensor) -> Tensor:
         """The derivative in s of the packed unknowns. `z_ahead` holds them at each t + τ."""
@@ -183,7 +188,8 @@ class _Backwards:
         for_theta = for_theta + self.flatten(l_thetas)
         for_tau = for_tau.reshape(len(self.delays), lam.numel()).sum(1)
         # The integral for x0 ends at τ. Ours runs on to T, and the echo takes the excess off again.
-        for_x0 = (for_x0 + echo).sum(0)
+        # It is carried with its -λ. Alone it can be 0 but for rounding, which no step can follow.
+        for_x0 = (for_x0 + echo).sum(0) + lam_dot
         return self.pack(_Unknowns(-lam_dot, ell, for_tau, for_x0, [for_theta]))
 
     def echo(self, times: Tensor, states: Tensor, z_ahead: Sequence[Tensor]) -> Tensor:

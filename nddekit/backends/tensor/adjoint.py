@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nddekit.engine.primitives import Bank, Floats
 
 from .rows import TensorRows
-from .switches.follower import FollowedField, Follower
+from .switches.field import FollowedField
+from .switches.follower import Follower
 from .torch_internals import pull
 
 BATCH_ROUNDING = 100  # rounding units by which a batched call may differ from the single ones
@@ -53,12 +53,7 @@ class AutogradField(FollowedField):
 
     def evaluate(self, slot: int, t: float, z: Bank, h: float, out: Bank, i: int) -> None:
         rows = self.rows
-        if rows.xp is np:
-            states = [torch.from_numpy(row.reshape(rows.shape).copy()) for row in z]
-            time = torch.from_numpy(np.array(t))
-        else:
-            states = [rows.state(row).clone() for row in z]
-            time = rows.time(t)
+        time, *states = rows.arguments(t, z)
         if self.taped:
             for state in states:
                 state.requires_grad = True

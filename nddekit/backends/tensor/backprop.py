@@ -10,7 +10,7 @@ from torch import Tensor
 from nddekit.engine.primitives import Bank, Weights
 
 from .rows import TensorRows
-from .switches.follower import FollowedField
+from .switches.field import FollowedField
 
 # The derivative of a fixed point must converge too, even where x itself starts there.
 LEAST_PASSES = 8

@@ -1,12 +1,14 @@
 """Finding the tensors that a user's function depends on, wherever it keeps them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .surroundings import Dice, uncompiled
@@ -79,11 +81,20 @@ def _graph(result: Tensor, known: Container = (), most: int | None = None) -> li
     return found
 
 
+@functools.cache
+@torch.inference_mode(False)
+def _leaf_type() -> type:
+    return type(get_gradient_edge(torch.zeros((), device="cpu", requires_grad=True)).node)
+
+
 def leaf_nodes(result: Tensor, args: Sequence[Tensor] = (), known: Container = ()) -> list[Any]:
     """The nodes of the leaves in the result's graph, but for those of `args` and known ones."""
-    own = set(map(id, args))
-    graph = _graph(result, known)
-    return [node for node in graph if (leaf := leaf_of(node)) is not None and id(leaf) not in own]
+    found = []
+    leaf = _leaf_type()
+    for node in _graph(result, known):
+        if type(node) is leaf and id(leaf_of(node)) not in map(id, args):
+            found.append(node)
+    return found
 
 
 class Watcher:
@@ -187,6 +198,5 @@ class Watcher:
         for node in nodes:
             self._nodes.add(node)
             leaf = leaf_of(node)
-            assert leaf is not None
             self.leaves.append(leaf)
             self.originals.append(originals.get(id(leaf), leaf))

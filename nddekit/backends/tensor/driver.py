@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nddekit.engine import forward, sweep
+from nddekit.engine import accuracy, forward, sweep
 from nddekit.engine.primitives import Bank
 from nddekit.engine.work import Work
 
@@ -11,6 +11,16 @@ from nddekit.engine.work import Work
 def integrate(w: Work) -> None:
     """See `engine.forward.integrate`."""
     forward.integrate(w)
+
+
+@np.errstate(all="ignore")
+def retrace(w: Work) -> None:
+    """Solve again through the states at the mesh's nodes, as a round of `engine.accuracy` does."""
+    w.stops.count = 0
+    for n in range(w.mesh.first, w.mesh.count):
+        accuracy.split_step(w, n, 1)
+    w.accuracy.rounds = 1
+    forward.march(w)
 
 
 @np.errstate(all="ignore")

@@ -61,6 +61,10 @@ class TensorRows(Rows):
         dtype = torch.float64 if self.device.type == "cpu" else self.dtype
         return torch.scalar_tensor(t, dtype=dtype, device=self.device)
 
+    def arguments(self, t: float, z: Bank) -> list[Tensor]:
+        """t and each row of z, as new tensors for a field."""
+        return [self.time(t), *(self.state(row).detach().clone() for row in z)]
+
     def _weights(self, weights: Any, bank: Bank, n: int) -> Tensor:
         chosen = weights[: min(n, len(bank))]
         return self.array(chosen) if type(chosen) is tuple else chosen
@@ -135,6 +139,16 @@ class ArrayRows(TensorRows):
 
     def state(self, row: np.ndarray) -> Tensor:
         return torch.from_numpy(row.reshape(self.shape))
+
+    def arguments(self, t: float, z: Bank) -> list[Tensor]:
+        states = z.reshape(-1, *self.shape).copy()
+        tensors = [torch.from_numpy(np.array(t))]
+        for r in range(len(states)):
+            tensors.append(torch.from_numpy(states[r, ...]))
+        return tensors
+
+    def largest(self, bank: Bank, n: int) -> float:
+        return self.worst(abs(bank[:n, : self.states]))
 
     def worst(self, values: np.ndarray) -> float:
         return values.item(values.argmax())  # which is several times quicker than max()

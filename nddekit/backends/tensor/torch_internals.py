@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 
 def pull(value: Tensor, cotangent: Tensor, inputs: tuple[Tensor, ...]) -> Sequence[Tensor | None]:
@@ -27,9 +27,9 @@ def muted(leaves: Sequence[Tensor]) -> Iterator[None]:
             hooks.update(kept)
 
 
-def leaf_of(node: Node) -> Tensor | None:
-    """The leaf whose gradient a node of autograd's graph gathers, if it is such a node."""
-    return getattr(node, "variable", None)
+def leaf_of(node: Any) -> Tensor:
+    """The leaf whose gradient this last node of autograd's graph gathers."""
+    return node.variable
 
 
 def registries(module: torch.nn.Module) -> list[dict]:
@@ -40,8 +40,3 @@ def registries(module: torch.nn.Module) -> list[dict]:
 def inside_transform() -> bool:
     """Whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
-
-
-def unwatched() -> torch._C.DisableTorchFunction:
-    """A context in which the search for switches sees nothing, for a field known to be smooth."""
-    return torch._C.DisableTorchFunction()

@@ -10,8 +10,12 @@ the same gradient as in `nddekit.engine.jumps`.
     reading     one watched call
     search      when an entry first leaves its cell
     evidence    whether f really jumps there, as it does not for `where(h > 0, h, 0)`
+    register    which switches are held
+    gauges      how far the functions of time move in a step
+    throw       the new levels at a crossing, and the size of the jump
     kicks       what a jump adds to the gradient
     follower    all of that, step by step
+    field       where the engine calls it
 
 A field whose first call shows no switch and no function of time is not watched again.
 """

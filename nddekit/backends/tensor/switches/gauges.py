@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from nddekit.engine.control import SAFETY
 from nddekit.engine.mesh import TERMS, rates
-from nddekit.engine.resolution import PHASE, PHASE_STEP, SHORTEST, TRANSITION, TRANSITION_WIDTH
-from nddekit.engine.tolerance import scaled_size
+from nddekit.engine.resolution import PHASE, PHASE_STEP, TRANSITION, TRANSITION_WIDTH
 
 from .reading import Key, Reading, numbers
 from .search import Trial
 
 # A field that hands t to Python or NumPy, as in math.sin(t), has no gauges and can only be sampled.
-SAMPLES = 2000  # over the span
-LEAST_SAMPLES = 2  # in a step
+SAMPLES = 1000  # over the span
 GOLDEN = (math.sqrt(5) - 1) / 2  # puts them unevenly, so that no period keeps time with them
 SURPRISE = 30  # tolerances; a step's slope between its stages is less accurate than its end
+SMALL_STATE = 1e-3  # of the largest: a state below this may be mere rounding, and borrows that size
 
 
 class Spread:
@@ -50,17 +50,24 @@ def _crowding(kind: int, low: np.ndarray, high: np.ndarray, sharpness: float) ->
     return abs(np.log(np.maximum(high / low, 0)))  # infinite, if it passes through 0
 
 
-def first_surprise(w: Any, n: int, trial: Trial) -> float:
-    """The first sampled fraction of step n at which f is not the step's slope, or else 1."""
+def step_to_surprise(w: Any, n: int, trial: Trial) -> float | None:
+    """Sample f along step n. If it is not the step's slope, return a shorter step to try.
+
+    No step is cut below the samples' spacing, since its own stages then lie closer than they do.
+    """
     mesh = w.mesh
-    defect = w.step.spare
     h = mesh.width[n]
-    count = LEAST_SAMPLES + int(SAMPLES * h / (mesh.end - mesh.start))
+    spacing = (mesh.end - mesh.start) / SAMPLES
+    if h < 2 * spacing or w.options.max_step < math.inf:  # the user's bound takes their place
+        return None
+    tolerance = w.tolerance
+    size = w.rows.larger(tolerance.peak, abs(w.step.new[0, :])) + SMALL_STATE * tolerance.largest
+    allowed = SURPRISE * (w.options.rtol * size + tolerance.absolute)
+    count = math.ceil(h / spacing)
     for i in range(count):
         theta = (i + (1 + (i + 1) * GOLDEN % 1) / 3) / count
-        f = w.rows.row(trial(theta).value)
-        w.rows.mix(defect, 0, rates(mesh, n, theta), mesh.coef[n], TERMS)
-        defect[0] = h * (defect[0] - f)
-        if scaled_size(w, defect) > SURPRISE and theta * h > SHORTEST * mesh.resolution:
-            return theta
-    return 1.0
+        w.rows.mix(w.step.spare, 0, rates(mesh, n, theta), mesh.coef[n], TERMS)
+        defect = h * abs(w.step.spare[0, :] - w.rows.row(trial(theta).value.detach()))
+        if w.rows.worst(defect / allowed) > 1:
+            return max(min(theta, SAFETY) * h, spacing)
+    return None

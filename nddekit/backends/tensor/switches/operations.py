@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ class Form(NamedTuple):
     argument: Tensor
     level: Tensor
     cells: Cells
-    result: Callable[[Tensor], Operand] | None = None  # for other levels; a corner needs none
+    result: Callable[[Tensor], Operand]  # of the operation, at any levels
+    corner: bool = False  # whether the result is continuous
 
 
 def _between(edges: Any) -> Cells:
@@ -115,21 +117,46 @@ def _hardshrink(input: Tensor, lambd: float = 0.5) -> Form:
     return _above(operator.gt, input.abs(), lambd)._replace(result=input.mul)
 
 
-def _corner(input: Tensor, *_: Any, **__: Any) -> Form:
-    return Form(input.clone(), input > 0, TWO_SIDES)
+def _corner(argument: Tensor, above: Operand, below: Operand) -> Form:
+    def result(level: Tensor) -> Tensor:
+        return torch.where(level, above, below)
+
+    return Form(argument, argument > 0, TWO_SIDES, result, corner=True)
 
 
-def _extreme(input: Tensor, other: Operand = None, *_: Any, **__: Any) -> Form | None:
-    return _corner(input - other) if isinstance(other, Tensor) else None
+def _leaky(input: Tensor, negative_slope: Operand = 0.01, inplace: bool = False) -> Form:
+    return _corner(input.clone(), input, input * negative_slope)
+
+
+def _prelu(input: Tensor, weight: Tensor) -> Form:
+    shape = [-1, *[1] * (input.ndim - 2)] if weight.numel() > 1 else []  # for each channel
+    return _leaky(input, weight.reshape(shape))
+
+
+def _larger(input: Tensor, other: Operand = None, *_: Any, **__: Any) -> Form | None:
+    return _corner(input - other, input, other) if isinstance(other, Tensor) else None
+
+
+def _smaller(input: Tensor, other: Operand = None, *_: Any, **__: Any) -> Form | None:
+    return _corner(input - other, other, input) if isinstance(other, Tensor) else None
 
 
 def _clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Form:
-    if min is None or max is None:
-        return _corner(input - (max if min is None else min))
-    return _corner(torch.stack(torch.broadcast_tensors(input - min, input - max)))
+    if max is None:
+        return _corner(input - min, input, min)
+    if min is None:
+        return _corner(input - max, max, input)
+
+    def result(level: Tensor) -> Tensor:
+        return torch.where(level[1], max, torch.where(level[0], input, min))
+
+    argument = torch.stack(torch.broadcast_tensors(input - min, input - max))
+    return Form(argument, argument > 0, TWO_SIDES, result, corner=True)
 
 
-def _hardtanh(input: Tensor, min_val: float = -1, max_val: float = 1, *_: Any, **__: Any) -> Form:
+def _hardtanh(
+    input: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False
+) -> Form:
     return _clamp(input, min_val, max_val)
 
 
@@ -167,16 +194,23 @@ SWITCHES: dict[str, Callable[..., Form | None]] = _by_name(
         "hardshrink": _hardshrink,
     }
 )
+JUMPS = SWITCHES.keys() - {"to", "type", "type_as", "div", "divide"}  # those seldom switch
 # Autograd refuses these, though their derivative is 0. So their results always come from the form.
 UNDIFFERENTIABLE = {"heaviside", "floor_divide", "floordiv", "ifloordiv", "rfloordiv"}
-# A corner can hide a pulse, as in relu(1 - abs(t - c)). So those of time alone are switches too.
+# A corner in time can hide a pulse, as in relu(1 - abs(t - c)). One in the state matters only to
+# the gradient, whose integrand jumps there.
 CORNERS: dict[str, Callable[..., Form | None]] = _by_name(
     {
-        "abs absolute relu leaky_relu prelu elu selu celu": _corner,
-        "max min maximum minimum fmax fmin": _extreme,
-        "clamp clip clamp_min clamp_max": _clamp,
+        "abs absolute": lambda input: _leaky(input, -1),
+        "relu": lambda input, inplace=False: _clamp(input, 0),
+        "relu6": lambda input, inplace=False: _clamp(input, 0, 6),
+        "leaky_relu": _leaky,
+        "prelu": _prelu,
+        "max maximum fmax": _larger,
+        "min minimum fmin": _smaller,
+        "clamp clip clamp_min": _clamp,
+        "clamp_max": lambda input, max: _clamp(input, None, max),
         "hardtanh": _hardtanh,
-        "relu6": lambda input, **_: _clamp(input, 0, 6),
     }
 )
 # The kind of scale that each function has in its first argument; see `engine.resolution`.
@@ -195,3 +229,11 @@ ESCAPES = {"item", "__float__", "tolist", "numpy", "__array__"}
 # These jump where no single argument passes an edge. So does any other that makes integers.
 BRANCH_CUTS = {"atan2", "arctan2", "angle"}
 STEADY = {"eq", "ne", "isnan", "isinf", "isfinite", "isclose"}  # these change only for an instant
+
+
+def switches_in_script(function: object) -> bool:
+    """Whether a function, or a part of a module, is TorchScript that may jump out of sight."""
+    parts = function.modules() if isinstance(function, torch.nn.Module) else [function]
+    scripts = [x for x in parts if isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction)]
+    code = "".join(str(getattr(script, "inlined_graph", "")) for script in scripts)
+    return any(name in JUMPS for name in re.findall(r"aten::(\w+?)_?\(", code))

@@ -41,6 +41,10 @@ class Reading(TorchFunctionMode):
     ----------
     held
         The levels to use.
+    corners
+        Whether corners in the state count as switches, as those in time always do.
+    checkpointed
+        Whether the field uses a checkpoint. If that is None, this reading finds out.
     whole
         Whether to note every switch, and not just those that are held.
     before
@@ -63,12 +67,16 @@ class Reading(TorchFunctionMode):
         function: Callable[..., Tensor],
         arguments: Sequence[Tensor],
         held: Levels,
+        corners: bool = False,
+        checkpointed: bool | None = None,
         whole: bool = True,
         before: "Reading | None" = None,
         cut: Mapping[Key, Tensor] | None = None,
     ) -> None:
         self.arguments = arguments
         self.held = held
+        self.corners = corners
+        self.checkpointed = checkpointed
         self.whole = whole
         self.earlier = None if before is None else before.switches
         self.cut = cut or {}
@@ -89,7 +97,10 @@ class Reading(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A checkpoint would run the operation again later, when no switch is held.
-        with outside_checkpoints() if self.held else NOTHING:
+        guard = NOTHING if self.checkpointed is False else outside_checkpoints()
+        if guard is not NOTHING:
+            self.checkpointed = True
+        with guard if self.held else NOTHING:
             return self._watch(func, args, kwargs or {}, inspect.currentframe())
 
     def _watch(self, func: Any, args: Any, kwargs: Any, frame: FrameType | None) -> Any:
@@ -168,7 +179,8 @@ class Reading(TorchFunctionMode):
 
     def _switch(self, key: Key, name: str, bits: int, args: Any, kwargs: Any) -> Tensor | None:
         """Note a switch. Return its result, if holding it makes that differ from PyTorch's."""
-        rule = ops.SWITCHES.get(name) or (ops.CORNERS.get(name) if bits == TIME else None)
+        cornering = bits == TIME or self.corners or key in self.held
+        rule = ops.SWITCHES.get(name) or (ops.CORNERS.get(name) if cornering else None)
         replaced = name in ops.UNDIFFERENTIABLE
         if rule is None or "out" in kwargs or not (self.whole or replaced or key in self.held):
             return None
@@ -180,7 +192,7 @@ class Reading(TorchFunctionMode):
         level = self._level(key, form)
         self.switches[key] = Switch(name, form, level, not bits & STATE)
         unchanged = level is form.level or torch.equal(level, form.level)
-        return form.result(level) if form.result and (replaced or not unchanged) else None
+        return form.result(level) if replaced or not unchanged else None
 
     def _level(self, key: Key, form: ops.Form) -> Tensor:
         level = self.held.get(key)

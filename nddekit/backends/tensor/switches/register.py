@@ -1,0 +1,118 @@
+"""What is known of a field's switches: which are held, which are on trial, and which are lost."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .evidence import Noise, Suspect, hidden_jump
+from .operations import UNDIFFERENTIABLE
+from .reading import Key, Levels, Reading, Switch, numbers
+from .search import Crossing, Trial, sliver
+
+CHATTER = 4  # returns across one edge, each within a few slivers of a step, that mean sliding
+SLIVERS = 4
+
+SLIDING = "`{}` goes back and forth across its jump without end. Smooth it, as with tanh."
+UNTRACKED = "breakpoints=False lets steps pass over `{}`. Leave that option out."
+RANDOM = "the field is random, so `{}` switches at no definite time. Call eval() on it."
+HIDDEN = (
+    "it comes from argmax or the like, from TorchScript, or from a number that has left PyTorch, "
+    "as by item(). Write it with comparisons of tensors, as in torch.where(y > c, a, b)."
+)
+
+
+class Register:
+    """A switch of time alone is held from the first. One of the state starts as a suspect."""
+
+    def __init__(self, w: Any, corners: bool) -> None:
+        self.w = w
+        self.taped = torch.is_grad_enabled()
+        self.noise = Noise(w.mesh.end - w.mesh.start)
+        self.suspects: dict[Key, Suspect] = {}
+        self.jumpy: set[Key] = set()  # switches of the state that are to be held
+        self.loose: set[Key] = set()  # and those that jump but cannot be
+        # For each entry: when it last left a level, which one, and its quick returns so far
+        self.returns: dict[tuple[Key, int], tuple[float, float, int]] = {}
+
+        self.lost: tuple[float, str] | None = None  # when a jump could not be located, and why
+        self.late = False  # whether a jump was found after crossings that had gone untested
+        self.corners = corners  # whether to hold every switch of the state, jump or not
+        self.sliding = False
+        self.random = False
+        self.blind_to_jumps = False  # see `Reading`
+        self.blind_to_time = False
+        self.replacing = False  # whether some operation needs its form for a derivative
+
+    def meet(self, reading: Reading) -> None:
+        """Take note of what has not been seen before."""
+        self.blind_to_jumps |= self.taped and reading.blind_to_jumps
+        self.blind_to_time |= self.w.method.adaptive and reading.blind_to_time
+        followed = self.to_hold(reading)
+        for key, switch in reading.switches.items():
+            self.replacing |= switch.name in UNDIFFERENTIABLE
+            known = key in followed or key in self.loose or key in self.suspects
+            if not (switch.form.corner or known):
+                self.suspects[key] = Suspect(key, switch.level.numel())
+
+    def to_hold(self, reading: Reading) -> Levels:
+        """The levels that a reading used, for those switches that are to be held."""
+
+        def wanted(key: Key, switch: Switch) -> bool:
+            if not switch.clock:
+                return key in self.jumpy or (self.corners and key not in self.loose)
+            return self.w.options.tracking and (self.w.method.adaptive or not switch.form.corner)
+
+        return {key: s.level for key, s in reading.switches.items() if wanted(key, s)}
+
+    def test(self, suspect: Suspect, trial: Trial, at_end: Callable[[Levels], Tensor]) -> None:
+        """Test a switch, and hold it from now on if f jumps there."""
+        if not suspect.jumps(trial, at_end, self.noise.level):
+            return
+        del self.suspects[suspect.key]
+        switch = trial(0.0).switches[suspect.key]
+        if self.w.options.tracking and not self.random:
+            self.jumpy.add(suspect.key)
+            self.late |= suspect.tests > 0
+            return
+        self.loose.add(suspect.key)
+        if switch.form.argument.requires_grad or not switch.clock:
+            self.lose((RANDOM if self.w.options.tracking else UNTRACKED).format(switch.name))
+
+    def due(self, accurate: bool) -> list[Suspect]:
+        """The suspects to test on this trial step."""
+        return [] if self.corners else [s for s in self.suspects.values() if s.due(accurate)]
+
+    def inspect(self, trial: Trial) -> None:
+        """Look for a jump that shows in no switch."""
+        if self.blind_to_jumps and not self.lost and hidden_jump(trial, self.noise.level):
+            self.lose(HIDDEN)
+
+    def lose(self, cause: str) -> None:
+        """Note that a jump in the present step cannot be located."""
+        self.lost = self.lost or (self.w.mesh.time, cause)
+
+    def slides(self, crossing: Crossing, trial: Trial) -> bool:
+        """Let go of a switch with an entry that keeps returning at once. Say if there is one."""
+        mesh = self.w.mesh
+        width = mesh.width[mesh.count]
+        time = mesh.time + crossing.high * width
+        moment = SLIVERS * sliver(torch.finfo(self.w.rows.dtype).eps) * width
+        for key, entries in crossing.entries.items():
+            switch = trial(crossing.high).switches[key]
+            old = numbers(switch.level)
+            new = numbers(switch.form.level)
+            for entry in [] if switch.clock else entries.tolist():
+                last_time, last_level, count = self.returns.get((key, entry), (0.0, math.nan, 0))
+                count = count + 1 if new[entry] == last_level and time - last_time < moment else 0
+                self.returns[key, entry] = time, old[entry], count
+                if count >= CHATTER:
+                    if key in self.jumpy:
+                        self.sliding = True
+                        self.lose(SLIDING.format(switch.name))
+                    self.jumpy.discard(key)
+                    self.loose.add(key)
+                    return True
+        return False

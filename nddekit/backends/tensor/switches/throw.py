@@ -1,0 +1,114 @@
+"""Throwing switches: their new levels, and the size of each jump that f makes."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nddekit.engine.mesh import TERMS, position, rates
+
+from . import kicks
+from .evidence import with_entries
+from .reading import Key, Levels, Reading, numbers
+from .register import Register
+
+GRAZING = "the argument of `{}` is not moving when it switches. Smooth it, as with tanh."
+
+
+class Due(NamedTuple):
+    """Entries that leave their cells at one time, with the trial step's readings on each side."""
+
+    time: float
+    entries: dict[Key, np.ndarray]
+    inside: Reading
+    outside: Reading
+
+
+class Throw:
+    """Throw the entries that are due. The slot has just been filled with the lookups at that time.
+
+    Attributes
+    ----------
+    first, last : Reading
+        The field with the old levels, and with the new.
+    shares : list
+        Of the kick.
+    jumped : bool
+        Whether f has jumped, and not just turned a corner.
+    """
+
+    def __init__(
+        self, register: Register, read: Callable[..., Reading], held: Levels, due: Due, slot: int
+    ) -> None:
+        w = register.w
+        self.register = register
+        self.read = read
+        self.due = due
+        self.arguments = w.rows.arguments(due.time, w.step.z)
+        self.shares: list[kicks.Share] = []
+        # Only a jump that something can move needs a kick, and none moves before the start.
+        switches = [due.inside.switches.get(key) for key in due.entries]
+        jumps = [s for s in switches if s and not s.form.corner]
+        movable = any(s.form.argument.requires_grad or not s.clock for s in jumps)
+        self.kicking = register.taped and movable and w.mesh.count > w.mesh.first
+
+        self.first = self._read(held, due.inside)
+        self.last = self.first
+        self.slopes = self._slopes(slot) if self.kicking else []
+        for key, entries in due.entries.items():
+            # Entries that cross together go one by one, as each jump has its own δg.
+            for group in entries[:, None] if self.kicking else [entries]:
+                if key in self.last.switches:
+                    self._flip(key, group)
+        self.jumped = bool((self.last.value - self.first.value).abs().max() > register.noise.level)
+
+    def _read(self, held: Levels, nearby: Reading, before: Reading | None = None) -> Reading:
+        """The field with these levels: here, or nearby if their branch is undefined here."""
+        for arguments in (self.arguments, nearby.arguments):
+            leaves = [x.detach().requires_grad_(self.kicking) for x in arguments]
+            reading = self.read(leaves, held, before=before)
+            if reading.held:
+                break
+        return reading
+
+    def _slopes(self, slot: int) -> list[Tensor]:
+        """The slopes in time of t, x and each lookup, just before the jump."""
+        w = self.register.w
+        f = self.first.value.detach()
+        slopes = [torch.ones_like(self.arguments[0]), f]
+        for j in range(w.lookups.count):
+            piece = w.lookups.read[slot, j]
+            theta = position(w.mesh, piece, w.lookups.at[slot, j])
+            w.rows.mix(w.step.spare, 0, rates(w.mesh, piece, theta), w.mesh.coef[piece], TERMS)
+            slope = w.rows.state(w.step.spare[0]).detach().clone()
+            slopes.append(slope if piece < w.mesh.count else f)  # a delay of 0 reads x itself
+        return slopes
+
+    def _flip(self, key: Key, entries: np.ndarray) -> None:
+        before = self.last
+        held = dict(self.register.to_hold(before))
+        held[key] = with_entries(held[key], self.due.outside.switches[key].form.level, entries)
+        self.last = self._read(held, self.due.outside, before)
+        if self.kicking:
+            self._share(before, key, entries.item())
+
+    def _share(self, before: Reading, key: Key, entry: int) -> None:
+        """Add to the kick the jump from that reading to the last."""
+        after = self.last
+        if after.detached:  # the user has cut the gradient there, as in a straight-through estimate
+            after = self.read(after.arguments, self.register.to_hold(after), cut=before.detached)
+        jump = (after.value - before.value).detach().flatten()
+        switch = self.first.switches[key]
+        if not (switch.form.argument.requires_grad and jump.any()):
+            return
+        speed = kicks.speed(self.first, key, entry, self.slopes)
+        new_level = self.due.outside.switches[key].form.level
+        rise = numbers(new_level)[entry] - numbers(switch.level)[entry]
+        if 0 < speed * rise < math.inf:
+            states = jump.nonzero()[:, 0]
+            self.shares.append(kicks.Share(key, entry, states, jump[states] / speed))
+        elif jump.abs().max() > self.register.noise.level:
+            self.register.lose(GRAZING.format(switch.name))
