@@ -98,7 +98,7 @@ def _checked(model: EquationModel, noise: Mapping[str, Any]) -> dict[str, Tensor
         )
     shapes = model.equation.shapes
     arrays = [name for name in shapes if names_in(name, shapes[name]).flat[0] in states]
-    sizes = {}
+    sizes: dict[str, Tensor] = {}
     for name in noise:
         require_known(name, dict.fromkeys([*arrays, *states]), "state for noise")
         size = as_tensor(noise[name], f"The noise in {name}").double()
@@ -111,8 +111,8 @@ def _checked(model: EquationModel, noise: Mapping[str, Any]) -> dict[str, Tensor
                 f"array that ends in the state's shape, {shape}."
             )
         size = size if size.ndim else size.expand(shape)
-        for entry, (_, index) in entries([name], {name: shape}).items():
-            sizes[entry] = size[..., *index]
+        flat = size.reshape(*size.shape[: size.ndim - len(shape)], -1)
+        sizes.update(zip(entries([name], {name: shape}), flat.unbind(-1), strict=True))
     return {name: sizes[name] for name in states if name in sizes}
 
 

@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from nddekit.models.equation import Equation
 from nddekit.models.pieces import Past
+from nddekit.models.series import Series
 
 from ..data import Record
 from ..likelihood import Errors, Likelihood, Note, Prediction, Query
@@ -69,7 +70,13 @@ class FilteredNoise(Likelihood):
 
     def runner(self, record: Record) -> Runner:
         """The filter for a record's inputs."""
-        return Runner(self.setup.equation, self.meter, record.inputs, self.scales.logged)
+        inputs = {name: given for name, given in record.inputs.items() if isinstance(given, Series)}
+        if len(inputs) < len(record.inputs):
+            raise ValueError(
+                "a fit with process noise cannot predict with nk.Impulses; give an nk.Series, or "
+                "use nk.solve(result.model, ...)"
+            )
+        return Runner(self.setup.equation, self.meter, inputs, self.scales.logged)
 
     @cached_property
     def _runners(self) -> list[Runner]:
