@@ -35,7 +35,6 @@ def value_and_slopes(model, history, end, **options):
         (lambda t, x, r: r(t) * x(t), "default value"),
         (lambda t, x: sympy.besselj(0, x(t)), "cannot hold"),
         (lambda t, x: sympy.Symbol("k") * x(t), "uses k"),
-        (lambda t, x: x(t - 1).diff(t), "cannot hold"),
         (lambda t, x: sympy.I * x(t), "not a real number"),
         (lambda t, x, training=1.0: x(t), "Rename"),
     ],

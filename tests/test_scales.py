@@ -135,3 +135,12 @@ def test_a_state_that_is_only_rounding_costs_little():
     solution = nk.solve(cancelling(), [1.0, 0.0], [0, 200])
     assert solution.steps < 3000
     assert abs(solution.x[-1, 1]) < 1e-12
+
+
+def test_a_state_that_is_the_difference_of_two_routes_costs_little(kind):
+    model = nk.DDE(lambda t, x, y: torch.stack([-y[0], x[0] - y[0]]), 0.0)
+    if kind == "equation":
+        model = nk.equation(lambda t, x, gap, tau=0.0: (-x(t - tau), x(t) - x(t - tau)))()
+    solution = nk.solve(model, [1.0, 0.0], [0, 1])
+    assert solution.x[-1].tolist() == approx([1 / math.e, 0], abs=1e-9)
+    assert solution.steps < 400

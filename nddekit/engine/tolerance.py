@@ -19,7 +19,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .primitives import Bank, Entry, Floats, PerState, inline, sized
+from .primitives import TINY, Bank, Entry, Floats, PerState, inline, sized
 
 if TYPE_CHECKING:
     import numpy as np
@@ -34,11 +34,13 @@ FIRST_MOVE = 1e-4
 FIRST_MOVE_RTOL = 0.1
 YOUNG_SLACK = 10.0  # rtols of its peak that a young state's errors may prove to have been
 
-# Rounding shows as a try whose error falls no faster than h to this power. We call that a strike.
+# Rounding shows as a shorter try whose error falls no faster than h^ROUNDING_ORDER, or as an error
+# that is SURPRISE times what the step before would predict. We call either a strike.
 # A jump or a corner gives a few strikes too, so it takes many, and ordinary steps take them back.
 ROUNDING_ORDER = 1.5
-STRIKES = 20.0  # after which the errors are put down to rounding
-PARDON = 0.02  # strikes that each accepted step takes back
+SURPRISE = 100.0
+STRIKES = 30.0  # after which the errors are put down to rounding
+PARDON = 0.05  # strikes that each accepted step takes back
 ESCAPE = 100.0  # a step this many times as long as the last strike's takes them all back
 
 RISE = 10.0  # a peak that grows this much marks a state that is rising from almost nothing
@@ -68,6 +70,7 @@ class Tolerance:
     strikes: float
     struck: float  # the length of the last try that was a strike
     last_try: float  # error / h^ROUNDING_ORDER of the last try at this step, or 0
+    last_step: float  # error / h^(order + 1) of the last accepted step
 
     tangent_rtol: float
     tangent_size: Floats = sized("lanes")
@@ -163,6 +166,7 @@ def begin_tolerance(w: Work) -> None:
     tolerance.largest = w.rows.largest(w.step.k, 1)
     tolerance.strikes = 0.0
     tolerance.last_try = 0.0
+    tolerance.last_step = math.inf
     for lane in range(w.field.lanes):
         tolerance.tangent_size[lane] = 0.0
 
@@ -196,7 +200,9 @@ def note_sizes(w: Work) -> None:
                 tolerance.any_young = 1
         note_rest(w, i, size)
     tolerance.last_try = 0.0
-    escaped = w.mesh.width[w.mesh.count] > ESCAPE * tolerance.struck
+    h = w.mesh.width[w.mesh.count]
+    tolerance.last_step = w.step.misfit / (h ** (w.method.error_order + 1) + TINY)
+    escaped = h > ESCAPE * tolerance.struck
     tolerance.strikes = 0.0 if escaped else max(tolerance.strikes - PARDON, 0.0)
 
 
@@ -228,12 +234,14 @@ def too_inaccurate(w: Work) -> bool:
 
 
 def note_rejection(w: Work, h: float) -> None:
-    """Count a strike if a shorter try has failed to cut the error as it should."""
+    """Count a strike if a rejected try's error does not follow its length as it should."""
     tolerance = w.tolerance
     if not too_inaccurate(w):
         return
     this_try = w.step.misfit / h**ROUNDING_ORDER
-    if 0 < tolerance.last_try <= this_try:
+    predicted = tolerance.last_step * h ** (w.method.error_order + 1)
+    surprising = tolerance.last_try == 0 and w.step.misfit > SURPRISE * predicted
+    if surprising or 0 < tolerance.last_try <= this_try:
         tolerance.strikes += 1
         tolerance.struck = h
         if tolerance.strikes > STRIKES:
@@ -287,14 +295,17 @@ def any_rising(w: Work) -> bool:
 
 
 def relax_deep_states(w: Work) -> bool:
-    """Stop following states that are far below their own peak, as the solve would never end.
+    """Stop following states that are next to nothing, as the solve would never end.
 
-    Return whether there were any.
+    Those are far below their own peak, or have never risen above the largest state's absolute
+    tolerance. Return whether there were any.
     """
     tolerance = w.tolerance
     found = False
     for i in w.rows.entries():
-        floor = w.options.floor * tolerance.peak[i]
+        peak = tolerance.peak[i]
+        shared = w.options.floor * tolerance.largest
+        floor = w.options.floor * peak + shared * (peak < shared)
         deep = 2 * allowance(w, i) < floor
         if w.options.own_scales and w.rows.worst(deep):
             tolerance.absolute[i] = tolerance.absolute[i] + floor * deep
