@@ -5,9 +5,9 @@ from types import ModuleType
 
 from nddekit.style import COLOURS, CYCLE, array, role, subplots, symbol, text, use
 
+from .adjoint_figure import adjoint
 from .runs import landscape, losses, path, portrait, series
 from .stability import bifurcation, chart, roots
-from .theorem import adjoint
 
 __all__ = ["COLOURS", "CYCLE", "array", "role", "subplots", "symbol", "text", "use"]
 __all__ += ["adjoint", "landscape", "losses", "path", "portrait", "series"]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .choice import Anchor, choose, undelayed_root
 from .family import Family
 from .newton import inverse_jacobian, newton
+from .selection import Anchor, choose, undelayed_root
 
 # Steps are fractions of the way.
 LONGEST_STEP = 0.125

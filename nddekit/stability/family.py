@@ -9,7 +9,7 @@ from nddekit.checks import require_known
 from nddekit.models.model import EquationModel
 
 from .characteristic import Linearisation
-from .symbolic import formulas_of
+from .derivatives import formulas_of
 
 MAX_POINTS = 1_000_000  # of a scan
 ROUNDING = 16 * np.finfo(float).eps  # the error of a formula, relative to the size of its terms

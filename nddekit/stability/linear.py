@@ -10,10 +10,10 @@ from nddekit.checks import grid
 from nddekit.progress import progress
 
 from .branch import follow, follow_resting_state
-from .choice import NoEquilibrium, all_equilibria, choose, nearest, require_smooth
 from .family import MAX_POINTS, Family, Model
 from .newton import on_a_line
 from .results import Chart, Roots
+from .selection import NoEquilibrium, all_equilibria, choose, nearest, require_smooth
 from .spectrum import rightmost
 
 MAX_ROOTS = 200

@@ -11,10 +11,10 @@ from nddekit.progress import progress
 
 from .branch import LONGEST_STEP, between, follow
 from .characteristic import Linearisation
-from .choice import Anchor, choose, require_smooth
 from .family import Family, Model
 from .feedback import destabilising_delay, reach
 from .results import CriticalDelay
+from .selection import Anchor, choose, require_smooth
 from .spectrum import poles_of, rightmost
 
 POLES = 8  # resonances of the other delays that are looked at closely

@@ -9,8 +9,8 @@ from nddekit.arrays import as_array
 
 from .characteristic import Linearisation
 from .family import Family
+from .finding import MAX_EQUILIBRIA, search
 from .newton import newton, on_a_line
-from .search import MAX_EQUILIBRIA, search
 from .spectrum import rightmost
 
 LISTED = 8  # candidates that a message names
