@@ -1,5 +1,6 @@
 """An `nk.DDE` and its history, checked and brought to one dtype and one device."""
 
+import functools
 import inspect
 import math
 from collections.abc import Mapping
@@ -93,7 +94,7 @@ class FieldProblem:
         # Half precision is noise to error control, so only fixed steps use autocast.
         kind = state.device.type
         if kind in autocasts and not adaptive:
-            self.function = torch.autocast(kind, autocasts[kind])(model.field.__call__)
+            self.function = torch.autocast(kind, autocasts[kind])(functools.partial(model.field))
 
     def packed(self, settings: Settings, span: tuple[float, float], stops: np.ndarray) -> Problem:
         """The problem for the engine, to which the whole batch is one state."""

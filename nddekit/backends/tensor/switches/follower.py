@@ -13,7 +13,7 @@ from torch import Tensor
 from nddekit.engine.breakpoints import record_break
 from nddekit.engine.lookups import hold, probe, probe_into, unprobe
 from nddekit.engine.mesh import NO_JUMP, TERMS
-from nddekit.engine.outcome import CRAWLING, SLIDING, STEP_LIMIT
+from nddekit.engine.outcome import CRAWLING, NO_LOOKUP, SLIDING, STEP_LIMIT, fail
 from nddekit.engine.primitives import FIRST_SLOT, LAG_SLOT, SCRATCH_SLOT
 from nddekit.engine.work import Work
 
@@ -30,6 +30,7 @@ WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is
 # Steps stop on a field's corners if it has this few. With more, to refine the mesh is much cheaper.
 FEW_CORNERS = 256
 MOST_CORNER_STOPS = 2000  # after which they are let go, since some argument may be mere rounding
+IDLE_RETRIES = 200  # beyond two for each entry, with no step between: then the solve cannot go on
 
 
 class Follower:
@@ -55,6 +56,7 @@ class Follower:
         self.held_in: dict[int, Levels] = {}  # each step
 
         self.step = -1
+        self.retries = 0  # of the present step, in a row
         self.stale_plan = False  # whether the step's end was planned before its start was a break
         self.throws = 0  # in this march
         self.due: Due | None = None
@@ -165,6 +167,13 @@ class Follower:
 
     def first_switch(self, n: int, end: float, accurate: bool) -> float:
         """See `Field.first_switch`. The step's own start means that it must be tried again."""
+        time = self._search(n, end, accurate)
+        self.retries = self.retries + 1 if time == self.w.mesh.time else 0
+        if self.retries > IDLE_RETRIES + 2 * sum(level.numel() for level in self.held.values()):
+            fail(self.w, SLIDING, NO_LOOKUP)
+        return time
+
+    def _search(self, n: int, end: float, accurate: bool) -> float:
         mesh = self.w.mesh
         self.due = None
         if self.stale_plan:

@@ -124,7 +124,7 @@ class Reading(TorchFunctionMode):
         key = place, self._met[place]
         if bits & TIME:
             self._gauge(key, name, args)
-        result = self._switch(key, name, bits, args, kwargs)
+        result: Any = self._switch(key, name, bits, args, kwargs)
         if result is None:
             result = func(*args, **kwargs)
         elif full_name == "__int__":
