@@ -249,3 +249,60 @@ def test_chaos_with_measurement_noise_alone_is_followed():
     found = nk.fit(systems.mackey_glass(), t, data, **options)
     assert_finds(found, 0.01, tau=30, beta=0.2)
     assert np.std(found.predict(t) - clean) < 0.03 * clean.std()
+
+
+@nk.equation(inputs=["u"])
+def tank(t, y, u, gain=1.0, lag=5.0, dead=1.0):
+    return (gain * u(t - dead) - y(t)) / lag
+
+
+def tank_record(seed):
+    """Times, the input, the true level and its measurements."""
+    t, rng = np.arange(300.0), np.random.default_rng(seed)
+    u = np.repeat(np.random.default_rng(0).choice([0, 1.0, 2], 15), 20)
+
+    def rate(s, y):
+        return (2 * u[int(max(s - 6.5, 0))] - y) / 12
+
+    x = euler_maruyama(rate, [], [0.08], [2 * u[0]], t, 1, rng, step=0.05).ravel()
+    return t, u, x, rng.normal(x, 0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_in_a_driven_plant_is_not_taken_for_a_slow_meter(seed):
+    t, u, x, data = tank_record(seed)
+    found = nk.fit(tank(), t, data, inputs={"u": u})
+    low, high = found.band(t)
+    assert found.filtered and np.mean((low[:, 0] < x) & (x < high[:, 0])) > 0.85
+
+
+@pytest.mark.parametrize("process_noise", [True, False])
+def test_future_inputs_carry_on_the_records_own(process_noise):
+    t, u, _, data = tank_record(0)
+    options = {"inputs": {"u": u}, "process_noise": process_noise, "search": "local"}
+    found = nk.fit(tank(gain=2.0, lag=12.0, dead=6.5), t, data, **options)
+    whole, planned = np.arange(340.0), np.append(u, np.full(40, 3.0))
+    expected = found.predict(whole, inputs={"u": planned})
+    for first in (250, 299, 300):
+        later = found.predict(whole[first:], inputs={"u": planned[first:]})
+        np.testing.assert_allclose(later, expected[first:], atol=1e-4)
+    with pytest.raises(ValueError, match="fill the gap"):
+        found.predict(whole[320:], inputs={"u": planned[320:]})
+
+
+@pytest.mark.parametrize("seed", [103, 105, 112])
+def test_the_best_of_many_delays_is_no_evidence_of_one(seed):
+    """The records come from dx = -x / 2 dt + noise, which has no delay."""
+    rng, fade = np.random.default_rng(seed), np.exp(-0.3)
+    kicks = rng.normal(0, 0.3, 250) * np.append(1, np.full(249, np.sqrt(1 - fade**2)))
+    data = lfilter([1], [1, -fade], kicks) + rng.normal(0, 0.05, 250)
+    found = nk.fit(linear(), 0.6 * np.arange(250), data, fixed=["level"])
+    assert found.filtered and "no evidence of a delay" in found.sentence()
+    assert found.interval("tau") == (0, np.inf)
+
+
+def test_an_interval_holds_every_delay_that_its_profile_accepts():
+    sea = nk.datasets.el_nino()
+    found = nk.fit(systems.decay(), sea["month"], sea["anomaly"])
+    low, high = found.interval("tau")
+    assert low < 23 and high > 147  # the profile accepts both of these

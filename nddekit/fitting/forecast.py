@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nddekit.arrays import as_array
 from nddekit.checks import require_known
 from nddekit.errors import SolveError
+from nddekit.models.impulses import Impulses
+from nddekit.models.series import Series
 from nddekit.models.shapes import split_inputs
 
-from .data import checked_inputs, require_inputs_until
+from .data import Record, checked_inputs, require_inputs_until
 from .inference import Inference
 from .likelihood import Query
 from .opening import interpret
 from .pasts import History, JumpingHistory
 from .pose import delayed_states
 from .setup import Setup
+
+LONGEST_JOIN = 1.5  # sampling steps of an input, between its end and the one that carries it on
 
 
 class Conditions(NamedTuple):
@@ -69,6 +74,8 @@ def _query(setup: Setup, t: np.ndarray, experiment: int, observed: bool, new: Co
     inputs = checked_inputs(split_inputs(new.inputs, setup.equation.shapes), t)
     for name in inputs:
         require_known(name, setup.equation.inputs, "input")
+    if new.history is None and new.x0 is None and new.t0 is None:
+        inputs = {name: _carried_on(record, name, given) for name, given in inputs.items()}
     record = replace(record, inputs=record.inputs | inputs)
     history = _new_history(setup, experiment, new)
     if new.t0 is not None:
@@ -77,6 +84,27 @@ def _query(setup: Setup, t: np.ndarray, experiment: int, observed: bool, new: Co
         record = replace(record, t0=float(record.clock(new.t0)))
     changed = any(part is not None for part in new)
     return Query(np.unique(t), experiment, observed, record, history, changed)
+
+
+def _carried_on(record: Record, name: str, new: Series | Impulses) -> Series | Impulses:
+    """An input that begins after the record does takes over from the record's own at that time."""
+    old = record.inputs[name]
+    if not (isinstance(old, Series) and isinstance(new, Series)) or new.times[0] <= record.t[0]:
+        return new
+    begins = f"the input {name} begins at t = {new.times[0]:g}"
+    afresh = "or give t0 to start a new experiment there"
+    if new.times[0] > old.times[-1] + LONGEST_JOIN * np.diff(old.times[-2:]).sum():
+        raise ValueError(
+            f"{begins}, but the record's ends at {old.times[-1]:g}; fill the gap, {afresh}"
+        )
+    if new.kind != old.kind:
+        raise ValueError(
+            f"{begins} and so carries on the record's, which is of another kind; give "
+            f"nk.Series(times, values, kind={old.kind!r}), {afresh}"
+        )
+    before = old.times < new.times[0]
+    values = np.append(as_array(old.values)[before], as_array(new.values))
+    return Series(np.append(old.times[before], new.times), values, old.kind)
 
 
 def _new_history(setup: Setup, experiment: int, new: Conditions) -> History | None:

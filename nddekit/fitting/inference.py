@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import fdtrc
 
-from .nodelay import Absence, absences, least_loss
+from .nodelay import Absence, absences, least_loss, strengths
 from .profiles import walk
 from .search import CONVERGED, Pool, descend
 from .strategy import Found
@@ -26,6 +26,7 @@ SOLVER_ERROR = 1e-9  # of the loss, for each measurement
 # A delay is beyond doubt when it lies so many standard errors from none, in a fit that leaves so
 # little unexplained and has so many degrees of freedom. Its interval then need not wait for a test.
 SURE_ERRORS, SURE_SHARE, SURE_FREEDOM = 20, 0.1, 20
+PRESENT_ERRORS = 6  # standard errors from zero, which no search over delays reaches by chance
 
 
 class Inference:
@@ -72,6 +73,8 @@ class Inference:
             if q in absence.positions and self.in_doubt(absence, level):
                 none = float(np.clip(absence.value, self.box.low[q], self.box.high[q]))
                 low, high = min(low, none), max(high, none)
+                if self.may_vanish(absence):
+                    low, high = float(self.box.low[q]), float(self.box.high[q])
         # A bound of our own rules nothing out, except that a delay is not negative.
         parameter = self.free[q]
         if parameter.chosen[0] and low <= parameter.low and not parameter.lag:
@@ -192,8 +195,20 @@ class Inference:
             loss = least_loss(self.likelihood, absence, self.pool, hopeless, rng)
             rise = max(loss - self.least - SOLVER_ERROR * self.count, 0)
             p = fdtrc(terms, self.errors.freedom[q], rise / terms / self.errors.rise[q])
+            if self.may_vanish(absence):
+                # The best of many delays beats none by chance, so allow for each that was tried.
+                own = list(absence.positions)
+                tries = np.prod(1 + (self.box.high - self.box.low)[own] / self.setup.pace)
+                p = 1 - (1 - p) ** tries if p * tries > 1e-6 else p * tries
             self._p_values[absence] = float(p) if np.isfinite(loss) else None
         return self._p_values[absence]
+
+    def may_vanish(self, absence: Absence) -> bool:
+        """Whether the delayed term might be missing altogether, when any delay would do."""
+        stderr = self.errors.stderr
+        return any(
+            abs(self.best[q]) < PRESENT_ERRORS * stderr[q] for q in strengths(self.setup, absence)
+        )
 
     def in_doubt(self, absence: Absence, level: float = LEVEL) -> bool:
         """Whether the data fail to reject having no delay."""

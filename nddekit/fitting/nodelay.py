@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+import sympy
 from numpy.random import Generator
+from sympy.core.function import AppliedUndef
 
 from .likelihood import Likelihood
 from .search import Pool, converge, search_round
@@ -39,6 +41,27 @@ def absences(setup: Setup) -> list[Absence]:
         zeros = {q for test in tests if test.value == 0 for q in test.positions}
         return [Absence(tuple(sorted(zeros)), 0.0)] if zeros else []
     return tests
+
+
+def strengths(setup: Setup, absence: Absence) -> list[int]:
+    """The free parameters at whose zero this delay of a state drops out of the equation."""
+    equation, free = setup.equation, setup.parameters.free
+    own = {free[q].symbol for q in absence.positions}
+    rhs = sympy.Tuple(*equation.rhs)
+    delayed = [
+        call
+        for call in rhs.atoms(AppliedUndef)
+        if call.name in equation.states and own & {s.name for s in call.free_symbols}
+    ]
+    return [
+        q
+        for q, parameter in enumerate(free)
+        if delayed
+        and parameter.symbol in equation.symbols
+        and parameter.symbol not in own
+        and parameter.low <= 0 <= parameter.high
+        and not rhs.xreplace({equation.symbols[parameter.symbol]: sympy.S.Zero}).has(*delayed)
+    ]
 
 
 def least_loss(

@@ -10,6 +10,7 @@ from .nodelay import Absence
 from .wording import digits, p_value, rounded
 
 MOST_RIVALS = 3  # to be listed
+RIVAL = "a rival delay fits about as well"
 CLEARLY = 0.01  # a p-value below this is called clear
 JOINS = {
     "previous": "held from each of its samples to the next",
@@ -61,7 +62,7 @@ def _rival(fit: Inference, z: np.ndarray) -> Note:
     where = ", ".join(text for q, text in values.items() if fit.free[q].delay)
     rest = ", ".join(text for q, text in values.items() if not fit.free[q].delay)
     text = f"A rival delay fits about as well: {where}{rest and f' (with {rest})'}."
-    return Note(text, f"a rival delay fits about as well ({where})")
+    return Note(text, f"{RIVAL} ({where})")
 
 
 def _twin(fit: Inference) -> list[Note]:
@@ -126,7 +127,13 @@ def _chosen_bounds(fit: Inference) -> list[Note]:
 
 def caveats(notes: list[Note], name: str) -> list[str]:
     """The clauses that should go wherever this parameter's value goes."""
-    return [note.clause for note in notes if note.clause and note.about in (None, name)]
+    clauses = [note.clause for note in notes if note.clause and note.about in (None, name)]
+    rivals = [clause for clause in clauses if clause.startswith(RIVAL)]
+    if len(rivals) < 2:
+        return clauses
+    places = ", ".join(clause.removeprefix(RIVAL).strip() for clause in rivals)
+    together = f"rival delays fit about as well {places}"
+    return [together if c == rivals[0] else c for c in clauses if c not in rivals[1:]]
 
 
 def _resolution(fit: Inference, q: int) -> float:

@@ -38,6 +38,10 @@ LONG_MEMORY, LONG_SHARE = 10, 1 / 25
 # The larger they are, the less a meter can be to blame, and the worse it is to miss process noise.
 SHARES = (0.03, 0.1, 0.3)
 LEADS = (EVIDENCE, 0, -10)
+MOSTLY_NOISE = 0.5  # past this share, one solution is no account of the record at all
+# Process noise in a driven plant looks just like a meter whose memory is the plant's own lag. That
+# would be a coincidence, so a tie goes to the filter.
+TIE = -5.0
 NEW_VALLEY = 0.9  # a later round must get below this share of the loss to reopen the contest
 IMPROVED = 0.99  # least squares are judged again if the filter leads them below this share
 WIDE_RANGE = 0.6  # a standard deviation over the mean, at which values differ many times over
@@ -117,11 +121,22 @@ def _automatic(
     if isinstance(found.likelihood, FilteredNoise):
         return steadied(found)
     text = "No process noise was found, so the fit follows one solution."
+    if contest.judged < np.inf and _is_correlated(found):
+        text = (
+            "The data cannot tell process noise from measurement noise with a memory. The fit "
+            "takes it for the second, and follows one solution; process_noise=True takes the first."
+        )
     if isinstance(found.likelihood, NormalNoise) and not setup.absolute:
         sizes = found.likelihood.noise(found.pool.z[0]).items()
         listed = ", ".join(f"{name} = {digits(size, 2)}" for name, size in sizes)
         text += f" The measurement noise has {listed}."
     return found, [Note(text)]
+
+
+def _is_correlated(found: Found) -> bool:
+    """Whether a least-squares fit leaves residuals with a memory."""
+    likelihood, pool = found
+    return isinstance(likelihood, MeasurementNoise) and likelihood.scatter(pool.z[0])[0].share > 0
 
 
 def _untestable(likelihood: MeasurementNoise) -> str | None:
@@ -170,7 +185,9 @@ class Contest:
         starts = pool.z[:2]
         if left < GOOD_FIT and not plain.slow:  # a cheap look nearby may settle it
             near = self.nearby(self.pose(self.logged()[0]), starts[:1])
-            if not len(near.pool.z) or plain.deviance - self.deviance(near) < 0:
+            if not len(near.pool.z) or plain.deviance - self.deviance(near) < min(
+                self.lead(plain, left), 0
+            ):
                 return nothing
         self.searched = True
         found = self.filtered(np.vstack([starts, likelihood.setup.box.start]), rng)
@@ -184,10 +201,16 @@ class Contest:
         left = min(left, mended.loss[0] / likelihood.exact.count)
         if mended.loss[0] < IMPROVED * pool.loss[0]:
             plain = min(plain, self.judge(mended.z[0]), key=lambda rival: rival.deviance)
-        needed = LEADS[-1] if plain.slow else np.interp(left, SHARES, LEADS)
-        if plain.correlated and plain.deviance - self.deviance(found) > needed:
+        if plain.correlated and plain.deviance - self.deviance(found) > self.lead(plain, left):
             return Found(*found)
         return mended.z
+
+    def lead(self, plain: Plain, left: float) -> float:
+        """What the filter needs to win, if least squares have `left` this share of the variance."""
+        if left > MOSTLY_NOISE:
+            return -np.inf
+        lead = LEADS[-1] if plain.slow else float(np.interp(left, SHARES, LEADS))
+        return min(lead, TIE) if self.plain.setup.equation.inputs else lead
 
     @property
     def robust(self) -> bool:

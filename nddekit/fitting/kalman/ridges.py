@@ -48,7 +48,7 @@ def steadied(found: Found) -> tuple[Found, list[Note]]:
     name = box.parameters[q].name
     text = (
         f"The likelihood is nearly flat in {name}, and peaks at {digits(peak, 2)}. The estimate is "
-        "the point on that ridge where the parameters are best determined. Trust the interval."
+        "the point on that ridge where the parameters are best determined."
     )
     note = Note(text, f"the likelihood is nearly flat in {name}")
     return Found(likelihood, ridge.take(np.array([chosen])).joined(pool)), [note]
