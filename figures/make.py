@@ -81,7 +81,7 @@ def method():
     tau = 1.4
     solution = nk.solve(logistic(tau=tau), 2.0, [0, 8], rtol=1e-4)
     mesh = plots.array(solution.mesh)
-    step = np.searchsorted(mesh, 5.6)
+    step = np.searchsorted(mesh, 5.2)
     now = (mesh[step - 1] + mesh[step]) / 2
     piece = np.searchsorted(mesh, now - tau)
     _, ax = plots.subplots(figsize=(8, 3.4))
@@ -103,7 +103,7 @@ def method():
     ax.annotate("", here, back, arrowprops=arrow | {"color": "C1"})
     ax.annotate("", back, here, arrowprops=arrow | {"color": "C0"})
     ax.text(now - tau, x(now), "forwards:\n$y = x(t - τ)$", color="C1", ha="right", va="center")
-    ax.text(now, x(now - tau), r"backwards: $f_y^\top λ(t)$", color="C0", va="center")
+    ax.text(now - tau / 2, 0.75, r"backwards: $f_y^\top λ(t)$", color="C0", va="center")
     ax.text(-tau, 2.05, "history", color="0.4")
     ax.set(xlabel="t", ylabel="x", ylim=(0, 2.5))
     ax.legend(ncols=4, loc="upper right")

@@ -14,10 +14,10 @@ from .watching import Watch, loop_variables
 
 Body = Callable[..., Any]
 
-_SOURCES: "weakref.WeakSet[Source]" = weakref.WeakSet()
+_SOURCES: "weakref.WeakSet[Watched]" = weakref.WeakSet()
 
 
-class Source:
+class Watched:
     """A function that takes values from outside its arguments, and its latest reading.
 
     An equation that is defined in a loop keeps the values of its own turn, although in Python all
@@ -69,9 +69,9 @@ class Source:
 
 
 class Following(Equation):
-    """An equation that stands for whatever its `Source` reads now."""
+    """An equation that stands for whatever its `Watched` reads now."""
 
-    def __init__(self, source: Source, caller: FrameType) -> None:
+    def __init__(self, source: Watched, caller: FrameType) -> None:
         self._source = source
         source.keep(loop_variables(caller))
         code = getattr(source.function, "__code__", source.function)
@@ -132,7 +132,7 @@ def equation(
         reading = Equation(trace(function, names, {} if shapes is None else shapes))
         reading.__doc__ = function.__doc__
         read = functools.partial(trace, function, names, reading.shapes)
-        source = Source(function, read, reading)
+        source = Watched(function, read, reading)
         if source.watch.may_be_random and read().rhs != reading.rhs:
             raise ValueError(
                 f"{reading.name} draws random numbers, but its body is run once and not at each "

@@ -14,7 +14,7 @@ import sympy
 from nddekit.engine.resolution import PHASE, RATIO, TRANSITION
 
 from .lowering import Lowered, T
-from .rewriting import Larger, Power, Select, Step
+from .rewriting import Larger, Power, Select, UnitStep
 from .tracing import symbols_in
 
 KINDS = {
@@ -88,4 +88,4 @@ def _in_power(base: sympy.Expr, n: sympy.Expr, moving: set[sympy.Symbol]) -> Ite
     for argument, kind in _inside(base, moving):
         yield Gauge(argument * sharpness if kind == PHASE else argument, kind)
     if base != T and not n.is_positive and not moving.isdisjoint(base.free_symbols):
-        yield Gauge(base if n.is_number else Select(Step(-n), base, 1), RATIO)
+        yield Gauge(base if n.is_number else Select(UnitStep(-n), base, 1), RATIO)

@@ -75,7 +75,7 @@ class Impulses:
         return table, torch.stack([torch.zeros_like(totals), totals], 1)
 
 
-class Crossing(sympy.Function):
+class Event(sympy.Function):
     """The term that `crossing` makes."""
 
     is_real = True
@@ -100,4 +100,4 @@ def crossing(g: Any) -> Any:
     >>> nk.solve(clock(), 0.0, [0, 5]).events.round(decimals=6).tolist()
     [2.0, 4.0]
     """
-    return each(Crossing, g)
+    return each(Event, g)

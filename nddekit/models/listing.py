@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import sympy
 
-from .rewriting import SMOOTH, Floor, Larger, Power, SafeLog, Select, Step
+from .rewriting import SMOOTH, Floor, Larger, Power, SafeLog, Select, UnitStep
 
 LONGEST_PRODUCT = 64  # whole powers up to this are multiplied out, which is quicker than pow
 TINY = 1e-300  # stands in for 0 under a logarithm
 ARGUMENTS = sympy.symbols("first second")  # those of a function, in its partial derivatives
-SWITCHES = {Step: "step", Floor: "floor", Select: "select", Larger: "larger"}
+SWITCHES = {UnitStep: "step", Floor: "floor", Select: "select", Larger: "larger"}
 
 
 class Instruction(NamedTuple):
@@ -193,4 +193,4 @@ def _digamma(x: sympy.Expr) -> sympy.Expr:
         return sympy.log(far) - 1 / (2 * far) - series - sum(1 / (y + k) for k in range(shift))
 
     reflected = for_positive(1 - x) - sympy.pi / sympy.tan(sympy.pi * x, evaluate=False)
-    return Select(Step(x), for_positive(x), reflected)
+    return Select(UnitStep(x), for_positive(x), reflected)

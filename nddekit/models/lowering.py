@@ -11,9 +11,9 @@ from typing import NamedTuple
 import sympy
 from sympy.core.function import AppliedUndef
 
-from .impulses import Crossing
+from .impulses import Event
 from .neutral import Slope
-from .rewriting import CORNER, JUMP, Floor, Rewriter, Select, Step
+from .rewriting import CORNER, JUMP, Floor, Rewriter, Select, UnitStep
 from .tracing import Traced, symbol
 
 MAX_LOOKUPS = 1000
@@ -114,7 +114,7 @@ class Lowered(Rewriter):
 
     def _above(self, g: sympy.Expr, kind: str, origin: sympy.Basic) -> sympy.Expr:
         if self._fixed(g):
-            return Step(g)
+            return UnitStep(g)
         if self._fixed(g + T):  # g is c - t, and a constant lag is cheaper to follow
             return 1 - self._above(-g, kind, origin)
         return self._place(self._row(kind, g, origin), 0)
@@ -130,13 +130,13 @@ class Lowered(Rewriter):
                 return self._state(e)
             if e.name in self.traced.inputs:
                 return self._place(self._row(e.name, self.rewrite(e.args[0]), e), 0)
-        if isinstance(e, Crossing):
+        if isinstance(e, Event):
             return self._place(self._row(EVENT, self.rewrite(e.args[0]), e), 0)
         if isinstance(e, Slope):
             return self._slope(e)
         if forms := _over_common_denominator(e):
             denominator, cleared = map(self.rewrite, forms)
-            return Select(Step(1 - denominator**2), cleared, super()._rewrite(e))
+            return Select(UnitStep(1 - denominator**2), cleared, super()._rewrite(e))
         return super()._rewrite(e)
 
     def _slope(self, e: Slope) -> sympy.Symbol:

@@ -47,7 +47,7 @@ DERIVED: dict[str, Callable[..., sympy.Expr]] = {
 }
 
 
-class Step(sympy.Function):
+class UnitStep(sympy.Function):
     """1 where an expression is positive, and else 0."""
 
     def _eval_derivative(self, _: sympy.Symbol) -> sympy.Expr:
@@ -131,7 +131,7 @@ class Rewriter:
 
     def _above(self, g: sympy.Expr, kind: str, origin: sympy.Basic) -> sympy.Expr:
         """1 where g > 0, and else 0. It makes a jump or a corner in the user's term `origin`."""
-        return Step(g)
+        return UnitStep(g)
 
     def _floor(self, g: sympy.Expr, origin: sympy.Basic) -> sympy.Expr:
         """The whole number at or below g."""
@@ -152,7 +152,7 @@ class Rewriter:
         args = [self.rewrite(arg) for arg in e.args]
         if e.is_Pow and not args[1].is_number:
             return Power(*args)
-        if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, Step | Floor | Select | Power):
+        if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, UnitStep | Floor | Select | Power):
             return e.func(*args)
         if type(e) is SMOOTH.get(kind):
             return e.func(*args, evaluate=False)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from nddekit.backends.compiled.jobs import STATUS
 from nddekit.backends.tensor.backprop import LEAST_PASSES, GraphField, GraphRows
-from nddekit.backends.tensor.driver import integrate, mesh_of
-from nddekit.backends.tensor.memory import make_work
+from nddekit.backends.tensor.loops import integrate, mesh_of
+from nddekit.backends.tensor.records import make_work
 from nddekit.backends.tensor.switches.follower import Follower
 from nddekit.engine.mesh import sample
 from nddekit.engine.problem import Problem, Wiring

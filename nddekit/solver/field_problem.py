@@ -94,7 +94,8 @@ class FieldProblem:
         # Half precision is noise to error control, so only fixed steps use autocast.
         kind = state.device.type
         if kind in autocasts and not adaptive:
-            self.function = torch.autocast(kind, autocasts[kind])(functools.partial(model.field))
+            autocast: Any = torch.autocast(kind, autocasts[kind])
+            self.function = autocast(functools.partial(model.field))
 
     def packed(self, settings: Settings, span: tuple[float, float], stops: np.ndarray) -> Problem:
         """The problem for the engine, to which the whole batch is one state."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.backends.tensor.driver import mesh_of
+from nddekit.backends.tensor.loops import mesh_of
 from nddekit.engine.work import Work
 from nddekit.models.pieces import Past, evaluate, tabulate
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nddekit import errors
 from nddekit.backends.tensor.adjoint import AutogradField
+from nddekit.backends.tensor.banks import rows_like
 from nddekit.backends.tensor.capture import Watcher
-from nddekit.backends.tensor.driver import differentiate, mesh_of, retrace
-from nddekit.backends.tensor.memory import make_work
-from nddekit.backends.tensor.rows import rows_like
+from nddekit.backends.tensor.loops import differentiate, mesh_of, retrace
+from nddekit.backends.tensor.records import make_work
 from nddekit.backends.tensor.surroundings import plainly
 from nddekit.backends.tensor.switches.follower import WITNESS_SLOT, Follower
 from nddekit.checks import check_output

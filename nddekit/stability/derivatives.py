@@ -7,11 +7,11 @@ import sympy
 
 from nddekit.models.equation import Equation
 from nddekit.models.lowering import PARAMETER_ROW, STAIRCASE, STATE, T
-from nddekit.models.rewriting import Floor, Larger, Select, Step
+from nddekit.models.rewriting import Floor, Larger, Select, UnitStep
 from nddekit.models.vectorised import Vectorised
 
 
-class Formulas:
+class SteadyFormulas:
     """An equation as functions of B points at once, which `point` packs.
 
     A point holds the present state and the state at each lag, which makes K rows of d numbers.
@@ -38,7 +38,7 @@ class Formulas:
         self.varying = [lookup.text for lookup in delayed.values() if lookup.varying]
 
         lags = [sympy.expand_mul(T - lookup.time) for lookup in delayed.values()]
-        sides = [(Floor if s.source == STAIRCASE else Step)(s.time) for s in switches.values()]
+        sides = [(Floor if s.source == STAIRCASE else UnitStep)(s.time) for s in switches.values()]
         acting = sympy.Tuple(*lowered.rhs, *sides).free_symbols
         self.autonomous = T not in acting and not any(lag.has(T) for lag in lags)
         places = {lowered.places[symbol] for symbol in acting - {T}}
@@ -82,7 +82,7 @@ class Formulas:
         return A.reshape(len(point), self.d, self.rows, self.d).swapaxes(1, 2)
 
 
-formulas_of = functools.lru_cache(maxsize=64)(Formulas)
+formulas_of = functools.lru_cache(maxsize=64)(SteadyFormulas)
 
 
 @sympy.cacheit
@@ -100,7 +100,7 @@ def _magnitude(e: sympy.Expr) -> sympy.Expr:
         return Select(switch, _magnitude(a), _magnitude(b))
     if e.is_Symbol:
         return sympy.Symbol(f"|{e.name}|")
-    if not e.args or isinstance(e, Step | Floor | sympy.gamma | sympy.loggamma):
+    if not e.args or isinstance(e, UnitStep | Floor | sympy.gamma | sympy.loggamma):
         return _absolute(e)
     # A function passes on the error of its first argument, times its slope.
     if e.is_Pow:

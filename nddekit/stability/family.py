@@ -18,7 +18,7 @@ PUSH = 1e-9  # the size of that push relative to the state: more than the equili
 PUSH_AT_ZERO = 1e-14  # and its size for a state that is 0
 
 
-class Fitted(Protocol):
+class HasModel(Protocol):
     """The result of `nk.fit`."""
 
     @property
@@ -26,7 +26,7 @@ class Fitted(Protocol):
         """The model at the estimates."""
 
 
-Model = EquationModel | Fitted
+Model = EquationModel | HasModel
 
 
 class Family:

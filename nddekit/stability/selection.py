@@ -113,7 +113,7 @@ def _likely(family: Family, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     # Where solutions stay positive, as a population's do, a negative equilibrium is out of reach.
     reachable = (x >= 0).all(axis=1)
     if not (reachable.any() and family.keeps_positive(np.where(size > 0, size, 1), theta)):
-        reachable[:] = True
+        reachable = np.ones(len(x), bool)
     claims = [
         reachable & (growth < 0),  # it is stable without delay
         reachable & (growth == 0),  # it is on the edge, like the centre of Lotka and Volterra

@@ -46,7 +46,7 @@ def critical_delay(
         name = names[0]
     if name is None or name not in names:
         raise ValueError(f"name is {name!r}, but must be a parameter that sets a delay: {names}.")
-    scan = _Scan(family, name, near)
+    scan = _DelayScan(family, name, near)
     value = scan.by_frequency()
     if value is None:
         value = scan.by_roots()
@@ -62,7 +62,7 @@ def _growth(system: Linearisation) -> np.ndarray:
     return growth.real
 
 
-class _Scan:
+class _DelayScan:
     """One equilibrium, as the parameter `name` rises from 0.
 
     `anchor` is the equilibrium at the last value known to be stable. `rates` (K,) says how fast

@@ -1,6 +1,6 @@
 """Live figures for JupyterLab."""
 
-from .control import dashboard
+from .dashboards import dashboard
 from .explorer import explore
 from .sliders import LiveFigure
 

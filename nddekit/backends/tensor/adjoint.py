@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nddekit.engine.primitives import Bank, Floats
 
-from .rows import TensorRows
+from .banks import TensorRows
 from .switches.field import FollowedField
 from .switches.follower import Follower
 from .torch_internals import pull

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nddekit.engine.primitives import Bank, Weights
 
-from .rows import TensorRows
+from .banks import TensorRows
 from .switches.field import FollowedField
 
 # The derivative of a fixed point must converge too, even where x itself starts there.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .locating import Search, Trial
 from .reading import Key, Levels, numbers
-from .search import Search, Trial
 
 SMALL = 8  # entries; a switch with no more has every one of its crossings tested
 ENTRIES_TRIED = 4  # of a large switch in one step, if those before had no effect on f

@@ -17,13 +17,13 @@ from nddekit.engine.outcome import CRAWLING, NO_LOOKUP, SLIDING, STEP_LIMIT, fai
 from nddekit.engine.primitives import FIRST_SLOT, LAG_SLOT, SCRATCH_SLOT
 from nddekit.engine.work import Work
 
-from ..driver import integrate
+from ..loops import integrate
 from ..surroundings import NOTHING, Dice
-from . import kicks
-from .gauges import Spread, step_to_surprise
+from . import jump_terms
+from .locating import Search, Trial
+from .pulses import Spread, step_to_surprise
 from .reading import Levels, Reading
 from .register import Register
-from .search import Search, Trial
 from .throw import Due, Throw
 
 WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is negative.
@@ -60,7 +60,7 @@ class Follower:
         self.stale_plan = False  # whether the step's end was planned before its start was a break
         self.throws = 0  # in this march
         self.due: Due | None = None
-        self.shares: list[kicks.Share] = []  # of the kick that is being recorded
+        self.shares: list[jump_terms.Share] = []  # of the kick that is being recorded
         self.kick_steps: list[int] = []
         self.before_jump: Reading | None = None
 
@@ -103,7 +103,7 @@ class Follower:
         if not self.surveyed:
             return self._survey(arguments)
         if self.slot < 0:
-            return kicks.kick(self._read(arguments, self.held), self.shares)
+            return jump_terms.kick(self._read(arguments, self.held), self.shares)
         if self.slot == SCRATCH_SLOT:
             return self._around_jump(arguments)
         w = self.w
@@ -114,7 +114,7 @@ class Follower:
         if not (held or opening or w.field.gauges or self.register.replacing):
             return self.function(*arguments)
         reading = self.latest = self._holding(arguments, held, whole=opening)
-        return kicks.tied(reading) if opening else reading.value
+        return jump_terms.tied(reading) if opening else reading.value
 
     def _survey(self, arguments: Sequence[Tensor]) -> Tensor:
         """Make the first call, and stop watching if it shows nothing."""
@@ -133,7 +133,7 @@ class Follower:
             or self.register.suspects
             or self.register.to_hold(reading)
         )
-        return kicks.tied(reading)
+        return jump_terms.tied(reading)
 
     def _read(self, arguments: Sequence[Tensor], held: Levels, **options: Any) -> Reading:
         """A call that is no stage, and so must not use up random numbers."""

@@ -128,7 +128,7 @@ class Reading(TorchFunctionMode):
         if result is None:
             result = func(*args, **kwargs)
         elif full_name == "__int__":
-            result = int(result)
+            return int(result)
         elif full_name in (f"{name}_", "__imod__", "__ifloordiv__") or kwargs.get("inplace"):
             result = args[0].copy_(result)
         if name == "detach":

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .evidence import Noise, Suspect, hidden_jump
+from .locating import Due, Trial, sliver
 from .operations import UNDIFFERENTIABLE
 from .reading import Key, Levels, Reading, Switch, numbers
-from .search import Crossing, Trial, sliver
 
 CHATTER = 4  # returns across one edge, each within a few slivers of a step, that mean sliding
 SLIVERS = 4
@@ -94,7 +94,7 @@ class Register:
         """Note that a jump in the present step cannot be located."""
         self.lost = self.lost or (self.w.mesh.time, cause)
 
-    def slides(self, crossing: Crossing, trial: Trial) -> bool:
+    def slides(self, crossing: Due, trial: Trial) -> bool:
         """Let go of a switch with an entry that keeps returning at once. Say if there is one."""
         mesh = self.w.mesh
         width = mesh.width[mesh.count]

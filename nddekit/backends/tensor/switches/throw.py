@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nddekit.engine.mesh import TERMS, position, rates
 
-from . import kicks
+from . import jump_terms
 from .evidence import with_entries
 from .reading import Key, Levels, Reading, numbers
 from .register import Register
@@ -48,7 +48,7 @@ class Throw:
         self.read = read
         self.due = due
         self.arguments = w.rows.arguments(due.time, w.step.z)
-        self.shares: list[kicks.Share] = []
+        self.shares: list[jump_terms.Share] = []
         # Only a jump that something can move needs a kick, and none moves before the start.
         switches = [due.inside.switches.get(key) for key in due.entries]
         jumps = [s for s in switches if s and not s.form.corner]
@@ -104,11 +104,11 @@ class Throw:
         switch = self.first.switches[key]
         if not (switch.form.argument.requires_grad and jump.any()):
             return
-        speed = kicks.speed(self.first, key, entry, self.slopes)
+        speed = jump_terms.speed(self.first, key, entry, self.slopes)
         new_level = self.due.outside.switches[key].form.level
         rise = numbers(new_level)[entry] - numbers(switch.level)[entry]
         if 0 < speed * rise < math.inf:
             states = jump.nonzero()[:, 0]
-            self.shares.append(kicks.Share(key, entry, states, jump[states] / speed))
+            self.shares.append(jump_terms.Share(key, entry, states, jump[states] / speed))
         elif jump.abs().max() > self.register.noise.level:
             self.register.lose(GRAZING.format(switch.name))

@@ -17,7 +17,7 @@ from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.tolerance import limits_of
 from nddekit.engine.work import MEMORY, Work, sizes
 
-from .rows import TensorRows
+from .banks import TensorRows
 
 GIVEN = ("rows", "field", "method", "options")  # the records that are not made here
 

@@ -9,8 +9,8 @@ from nddekit.engine.control import SAFETY
 from nddekit.engine.mesh import TERMS, rates
 from nddekit.engine.resolution import PHASE, PHASE_STEP, TRANSITION, TRANSITION_WIDTH
 
+from .locating import Trial
 from .reading import Key, Reading, numbers
-from .search import Trial
 
 # A field that hands t to Python or NumPy, as in math.sin(t), has no gauges and can only be sampled.
 SAMPLES = 1000  # over the span
