@@ -142,3 +142,9 @@ def test_the_gradient_in_the_length_of_a_window(forcing, span, slope):
 )
 def test_steep_powers_and_tables(body, start, span, exact):
     assert end(nk.equation(body)(), start, span).item() == approx(exact, rel=1e-6, abs=0)
+
+
+def test_the_tail_of_a_pulse_from_rest_is_not_followed_from_underflow():
+    solution = nk.solve(nk.DDE(lambda t, x: torch.exp(-(((t - 613.7) / 0.05) ** 2))), 0.0, [0, 1e3])
+    assert solution.x[-1].item() == approx(0.05 * math.sqrt(math.pi), rel=1e-5)
+    assert solution.steps < 600

@@ -178,3 +178,14 @@ def test_a_refined_sweep_stays_in_phase_with_a_long_oscillation(kind):
     field = nk.DDE(lambda t, x, y: x * (1 - y), tau)
     model = nk.systems.logistic(tau=tau) if kind == "equation" else field
     assert slopes(loss(model), tau) == approx([(up - down).item() / 2e-6], rel=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("rate", "span", "rest"), [(5, 20, 0), (1, 100, 0), (50, 10, 0), (5, 10, 1)]
+)
+def test_the_gradient_at_rest_over_many_relaxation_times(kind, rate, span, rest):
+    a = leaf(float(rate * rest))
+    model = nk.DDE(lambda t, x: a - rate * x)
+    if kind == "equation":
+        model = nk.equation(lambda t, x, a=0.0: a - rate * x(t))(a=a)
+    assert slopes(end(model, float(rest), span), a) == approx([1 / rate], rel=1e-4)

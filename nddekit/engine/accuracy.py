@@ -32,6 +32,11 @@ COARSE_RTOL = 1e-6
 LEAST_CORNER_RTOL = 1e-8
 NEGLIGIBLE = 1e-3  # an entry this small beside the loss's own sensitivity needs no more digits
 
+# At rest, steps can be so long that the sweep is unstable. λ then swells, and every error looks
+# small beside it. So λ's own error must stay under this fraction of λ, all along the sweep.
+UNSTABLE = 0.01
+STABILISING_PARTS = 5  # that the longest steps are then split into
+
 MOST_ROUNDS = 16
 MOST_PARTS = 8  # that one round splits a step into
 MOST_PARTS_DIVERGED = 200  # a sweep that diverged gets another round only with room for this many
@@ -49,6 +54,7 @@ class Accuracy:
     unit: Floats = sized("groups")  # 1 / the size of the group's parameters
     allowed: Floats = sized("groups")
     error_at: Floats = sized("swept pieces", "groups")
+    lam_error: float  # the largest error of λ so far
     sensitivity: float  # the most that the loss changes when a state changes by its own size
 
     kept_lam: Bank = sized(1, "sweep row")
@@ -68,6 +74,7 @@ def begin_stocktaking(w: Work) -> None:
     for g in range(accuracy.groups):
         accuracy.summit[g] = 0.0
     accuracy.sensitivity = 0.0
+    accuracy.lam_error = 0.0
 
 
 def take_stock(w: Work, n: int) -> None:
@@ -83,6 +90,7 @@ def take_stock(w: Work, n: int) -> None:
         peak = w.tolerance.peak[i]
         accuracy.size[g] = rows.worst(size)
         accuracy.error[g] = rows.worst(abs(lam[0, rows.second_lane(i)]))
+        accuracy.lam_error = max(accuracy.lam_error, accuracy.error[g])
         scale = peak + usual * (peak == 0)
         sensitivity = rows.worst(size * scale)
         accuracy.sensitivity = max(accuracy.sensitivity, sensitivity)
@@ -98,16 +106,20 @@ def refine(w: Work, converged: bool) -> bool:
     steps = w.mesh.count - w.mesh.first
     if accuracy.rounds == 0:
         accuracy.slack = SMOOTH_SLACK * math.sqrt(max(steps / LONG_SOLVE, 1.0))
+    unstable = accuracy.lam_error > max(UNSTABLE, gradient_tolerance(w)) * largest_lam(w)
     excess = max(present_excess(w), history_excess(w)) if converged else math.inf
-    if excess <= 1:
+    if excess <= 1 and not unstable:
         return False
     parts = MOST_PARTS if excess < math.inf else MOST_PARTS_DIVERGED
     if accuracy.rounds == MOST_ROUNDS or steps > w.options.max_steps // parts:
         fail(w, UNRESOLVED, NO_LOOKUP)
         return False
-    split_steps(w, excess)
+    if unstable:
+        split_long_steps(w)
+    else:
+        split_steps(w, excess)
     accuracy.rounds += 1
-    accuracy.last_excess = excess
+    accuracy.last_excess = math.inf if unstable else excess
     return True
 
 
@@ -121,6 +133,14 @@ def gradient_tolerance(w: Work) -> float:
     return min(tolerance, max(rtol, LEAST_CORNER_RTOL) * slack)
 
 
+def largest_lam(w: Work) -> float:
+    """The largest entry that λ has had in the sweep."""
+    largest = 0.0
+    for g in range(w.field.groups, w.accuracy.groups):
+        largest = max(largest, w.accuracy.summit[g])
+    return largest
+
+
 def present_excess(w: Work) -> float:
     """The worst group's error over its tolerance, at the last stocktaking.
 
@@ -128,12 +148,10 @@ def present_excess(w: Work) -> float:
     """
     accuracy = w.accuracy
     tolerance = gradient_tolerance(w)
-    largest_lam = 0.0
-    for g in range(w.field.groups, accuracy.groups):
-        largest_lam = max(largest_lam, accuracy.summit[g])
+    lam = largest_lam(w)
     worst = 0.0
     for g in range(accuracy.groups):
-        usual = accuracy.unit[g] * accuracy.sensitivity if g < w.field.groups else largest_lam
+        usual = accuracy.unit[g] * accuracy.sensitivity if g < w.field.groups else lam
         accuracy.allowed[g] = tolerance * (accuracy.summit[g] + NEGLIGIBLE * usual) + TINY
         if not math.isfinite(accuracy.error[g] + accuracy.size[g]):
             return math.inf
@@ -181,6 +199,17 @@ def split_steps(w: Work, excess: float) -> None:
         share = excess * blame(w, n) * steps / blamed if local else excess
         needed = (2 * share) ** (1 / w.method.error_order)  # to leave half of the tolerance
         split_step(w, n, max(math.ceil(min(needed, MOST_PARTS)), 2 if stuck else 1))
+
+
+def split_long_steps(w: Work) -> None:
+    """Plan stops that cut down the longest steps. An unstable sweep cannot say which to blame."""
+    mesh = w.mesh
+    longest = 0.0
+    for n in range(mesh.first, mesh.count):
+        longest = max(longest, mesh.width[n])
+    w.stops.count = 0
+    for n in range(mesh.first, mesh.count):
+        split_step(w, n, math.ceil(STABILISING_PARTS * (mesh.width[n] / longest)))
 
 
 def split_step(w: Work, n: int, parts: int) -> None:

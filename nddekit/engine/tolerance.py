@@ -32,6 +32,7 @@ DEEP_SLACK = 10.0  # further rtols for a state that is far below its own peak
 # fraction of the span at most, and if its error is not so large as to suggest that it is unstable.
 FIRST_MOVE = 1e-4
 FIRST_MOVE_RTOL = 0.1
+LEAST_GUESS = 1e-12  # at a young state's scale, so that a pulse's tail is not followed from 1e-300
 YOUNG_SLACK = 10.0  # rtols of its peak that a young state's errors may prove to have been
 
 # Rounding shows as a shorter try whose error falls no faster than h^ROUNDING_ORDER, or as an error
@@ -107,7 +108,8 @@ def allowance(w: Work, i: Entry) -> Entry:
         return allowed + floor * tolerance.largest
     allowed = allowed + w.rows.smaller(DEEP_SLACK * relative, floor * tolerance.peak[i])
     if tolerance.any_young:
-        borrowed = tolerance.expected[i] + (0.0 if tolerance.informed else tolerance.largest)
+        guess = 0.0 if tolerance.informed else max(tolerance.largest, LEAST_GUESS)
+        borrowed = tolerance.expected[i] + guess
         allowed = allowed + floor * borrowed * tolerance.young[i]
     return allowed
 
