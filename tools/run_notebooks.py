@@ -34,8 +34,6 @@ def run(path: Path) -> None:
             cell.outputs = [out for out in cell.outputs if out.get("data") != {}]  # progress bars
             for out in cell.outputs:  # a saved widget is dead, and would hide its picture
                 out.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
-            if cell.source.startswith("# Check") and "answers." not in cell.source:
-                cell.metadata["jupyter"] = {"source_hidden": True}
     nbformat.write(notebook, path)
 
 
