@@ -234,6 +234,66 @@ def test_a_jump_that_cannot_be_located_solves_but_has_no_gradient(cause, gradien
         x.backward()
 
 
+def ramp(gate, c):
+    """u = t, and z gathers gate(u(t - tau), c)."""
+    return lambda t, x, y: torch.stack([torch.ones_like(x[0]), gate(y[0], c).to(x)])
+
+
+@pytest.mark.parametrize("centre", [1.0, 0.43])
+def test_a_narrow_window_behind_a_corner(centre, gradient):
+    tau, c = leaf(0.7), leaf(0.005)
+    field = ramp(lambda y, c: (y - centre).abs() < c, c)
+    z = end(field, [0.0, 0.0], 3, tau, gradient=gradient)[1]
+    assert (z.item(), *slopes(z, tau, c)) == approx((0.01, 0, 2), abs=1e-7)
+
+
+UNIT_STEPS = {
+    "relu": lambda y, c: (y - c).relu() > 0,
+    "clamp": lambda y, c: (y - c).clamp(min=0).sign(),
+    "falling clamp": lambda y, c: 1 - (c - y).clamp(min=0).sign(),
+    "maximum": lambda y, c: torch.maximum(y, c) == y,
+    "quotient": lambda y, c: (1 + (y - c) / (y - c).abs()) / 2,
+    "learned edge": lambda y, c: torch.bucketize(y, torch.stack([c - 9, c, c + 9])) - 1,
+}
+
+
+@STEPPING
+@pytest.mark.parametrize("name", UNIT_STEPS)
+def test_a_step_behind_a_corner_or_at_a_learned_edge(name, stepping):
+    tau, c = leaf(0.7), leaf(0.43)
+    z = end(ramp(UNIT_STEPS[name], c), [0.0, 0.0], 3, tau, **stepping)[1]
+    assert (z.item(), *slopes(z, tau, c)) == approx((1.87, -1, -1))
+
+
+UNSEEN = {
+    "sqrt": lambda y, c: (y - c) / ((y - c) ** 2).sqrt(),
+    "normalize": lambda y, c: nn.functional.normalize((y - c)[None], dim=0)[0],
+    "bool": lambda y, c: (y - c).relu().bool(),
+    "atan2": lambda y, c: torch.atan2(y - c, -torch.ones_like(y)),
+}
+
+
+@STEPPING
+@pytest.mark.parametrize("cause", UNSEEN)
+def test_a_jump_that_no_comparison_shows_has_no_gradient(cause, stepping):
+    z = end(ramp(UNSEEN[cause], leaf(0.43)), [0.0, 0.0], 3, leaf(0.7), **stepping)[1]
+    with pytest.raises(nk.SolveError, match=cause):
+        z.backward()
+
+
+def test_a_steep_but_smooth_step_keeps_its_gradient():
+    tau, c = leaf(0.7), leaf(0.43)
+    z = end(ramp(lambda y, c: (1e3 * (y - c)).tanh(), c), [0.0, 0.0], 3, tau)[1]
+    assert slopes(z, tau, c) == approx([-2, -2], rel=1e-3)
+
+
+def test_continuing_exactly_at_a_jump():
+    tau, c = leaf(0.5), leaf(0.5)
+    model = nk.DDE(ramp(torch.gt, c), tau)
+    z = nk.solve(model, nk.solve(model, [0.0, 0.0], [0, 1]), [1, 3]).x[-1, 1]
+    assert (z.item(), *slopes(z, tau, c)) == approx((2, -1, -1))
+
+
 def test_a_number_that_leaves_pytorch_is_no_jump():
     seen, tau = [], leaf(1.0)
     x = end(lambda t, x, y: seen.append(x.item()) or -y, 1.0, 1.5, tau)

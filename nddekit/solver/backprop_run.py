@@ -137,7 +137,7 @@ def backprop_dde(
             stops = _pilot_stops(pilot, pilot.costate, times, start)
             corners = pilot.follower.register.corners
     alphas = [lambda t, *z, lag=lag: t - lag for lag in given.delays.cpu()]
-    follower = Follower(given.field, given.hides_switches, corners)
+    follower = Follower(given.field, given.hides_switches, given.continued, corners)
     field = GraphField(GraphRows(start), follower, alphas, given.delays.requires_grad)
     field.follower = follower
     problem = given.packed(settings, span, stops)

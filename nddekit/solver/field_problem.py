@@ -19,6 +19,7 @@ from nddekit.models.pieces import Past
 from .functions import largest_weight
 from .history import History, finite
 from .packing import NO_INPUTS, pack
+from .solution import Solution
 
 NO_PARAMETERS = np.empty(0)
 
@@ -69,6 +70,7 @@ class FieldProblem:
     ) -> None:
         self.function = model.field
         self.hides_switches = switches_in_script(model.field)
+        self.continued = isinstance(history, Solution)
         self.delays = model.delays.reshape(-1)
         self.lags: list[float] = self.delays.tolist()
         weight = largest_weight(model.field)

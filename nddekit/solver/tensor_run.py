@@ -77,7 +77,7 @@ class TensorRun(Run):
         self.given = given
         self.span = span
         self.settings = settings
-        self.follower = Follower(given.field, given.hides_switches)
+        self.follower = Follower(given.field, given.hides_switches, given.continued)
         self.watcher = Watcher(self.follower)
         self.rows = rows_like(given.used.start)
         field = self.field = AutogradField(self.rows, given.lags, 1 if settings.options.dt else 2)
@@ -186,6 +186,7 @@ class TensorRun(Run):
     def gradients(self, times: np.ndarray, cotangents: Tensor) -> list[Tensor]:
         require_located(self.follower.register.lost)
         self._sweep(times, cotangents)
+        require_located(self.follower.register.lost)  # the sweep may have solved again
         rows = self.rows
         sweep = self.w.sweep
         delays, _, coef, *_ = self.tensors

@@ -8,12 +8,14 @@ the same gradient as in `nddekit.engine.jumps`.
 
     operations  which of PyTorch's operations are switches, and which have a scale in time
     reading     one watched call
-    search      when an entry first leaves its cell
+    gates       corners behind which f may jump
+    locating    when an entry first leaves its cell
     evidence    whether f really jumps there, as it does not for `where(h > 0, h, 0)`
     register    which switches are held
-    gauges      how far the functions of time move in a step
+    squeeze     which steps may have passed over a jump that no operation shows
+    pulses      how far the functions of time move in a step
     throw       the new levels at a crossing, and the size of the jump
-    kicks       what a jump adds to the gradient
+    jump_terms  what a jump adds to the gradient
     follower    all of that, step by step
     field       where the engine calls it
 

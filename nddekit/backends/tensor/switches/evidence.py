@@ -66,6 +66,8 @@ class Suspect:
         if last is None or last.level.shape != first.level.shape:
             return False
         crossed = np.flatnonzero(numbers(first.level) != numbers(last.level))
+        if not len(crossed) and (visit := Search(trial, [self.key]).first()):
+            crossed = visit.entries[self.key]  # which leave their cells and return within the step
         for entry in (
             np.random.default_rng(self.tests).permutation(crossed)[:ENTRIES_TRIED].tolist()
         ):

@@ -21,9 +21,12 @@ class FollowedField(Field):
             self.follower.unswitch(n)
 
     def first_switch(self, n: int, end: float, accurate: bool) -> float:
-        if self.follower and self.follower.active:
-            return self.follower.first_switch(n, end, accurate)
-        return end
+        if not self.follower:
+            return end
+        time = self.follower.first_switch(n, end, accurate) if self.follower.active else end
+        if accurate and time == end and not self.follower.due:
+            self.follower.check_step(n)
+        return time
 
     def read_gauges(self, t: float, z: Bank, values: Floats) -> None:
         """The engine sees one gauge, a phase that moves as far as the worst of the field's."""

@@ -20,10 +20,12 @@ from nddekit.engine.work import Work
 from ..loops import integrate
 from ..surroundings import NOTHING, Dice
 from . import jump_terms
-from .locating import Search, Trial
+from .evidence import hidden_jump
+from .locating import Search, Trial, sliver
 from .pulses import Spread, step_to_surprise
 from .reading import Levels, Reading
-from .register import Register
+from .register import HIDDEN, Register
+from .squeeze import Squeeze
 from .throw import Due, Throw
 
 WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is negative.
@@ -44,9 +46,12 @@ class Follower:
 
     w: Any  # the solve's `Work`, whose rows and field are this backend's
 
-    def __init__(self, function: Callable[..., Tensor], hides: bool, corners: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Tensor], hides: bool, continued: bool, corners: bool = False
+    ) -> None:
         self.function = function
         self.hides = hides  # whether it is known to have switches that no reading shows
+        self.continued = continued  # whether the solve goes on from an earlier one
         self.corners = corners  # whether to hold them from the start
         self.slot = WITNESS_SLOT
         self.active = True
@@ -54,6 +59,7 @@ class Follower:
 
         self.held: Levels = {}
         self.held_in: dict[int, Levels] = {}  # each step
+        self.opening: Levels = {}  # before any throw at the initial time
 
         self.step = -1
         self.retries = 0  # of the present step, in a row
@@ -67,9 +73,10 @@ class Follower:
     def attach(self, w: Work) -> None:
         """Serve this solve."""
         self.w = w
-        self.register = Register(w, self.corners)
+        self.register = Register(w, self.corners, self.continued)
         self.register.blind_to_jumps = self.hides and self.register.taped
         self.spread = Spread()
+        self.squeeze = Squeeze(w)
         w.field.gauges = int(w.method.adaptive)
 
     @property
@@ -81,7 +88,7 @@ class Follower:
         """Solve, and again if a jump may have been stepped over before it was known of."""
         self.register.late = True
         while self.register.late:
-            self.register.late = False
+            self.register.begin_again()
             integrate(self.w)
         if self.register.sliding and self.w.outcome.status in (CRAWLING, STEP_LIMIT):
             self.w.outcome.status = SLIDING
@@ -131,6 +138,7 @@ class Follower:
             forced
             or self.register.blind_to_jumps
             or self.register.suspects
+            or self.register.gated
             or self.register.to_hold(reading)
         )
         return jump_terms.tied(reading)
@@ -138,7 +146,8 @@ class Follower:
     def _read(self, arguments: Sequence[Tensor], held: Levels, **options: Any) -> Reading:
         """A call that is no stage, and so must not use up random numbers."""
         with self.dice.loaded() if self.register.random else NOTHING:
-            return self._holding(arguments, held, corners=self.register.corners, **options)
+            corners = self.register.corners or self.register.gated
+            return self._holding(arguments, held, corners=corners, **options)
 
     def _holding(self, arguments: Sequence[Tensor], held: Levels, **options: Any) -> Reading:
         """A reading with the switches held, unless a branch is undefined past its edge."""
@@ -213,14 +222,32 @@ class Follower:
             end = mesh.time
         elif part < mesh.width[n] - mesh.resolution:
             end = mesh.time + part
-        self.due = Due(end, crossing.entries, trial(crossing.low), trial(crossing.high))
+        outside = trial(crossing.high)
+        beyond = outside
+        if self.register.gates:
+            beyond = trial(crossing.high + sliver(torch.finfo(self.w.rows.dtype).eps))
+        self.due = Due(end, crossing.entries, trial(crossing.low), outside, beyond.arguments)
         return end
 
-    def _read_at(self, n: int, theta: float) -> Reading:
+    def check_step(self, n: int) -> None:
+        """Look for a jump that no operation shows, in a step that is about to be accepted."""
+        register = self.register
+        if not (register.taped and self.w.method.adaptive) or register.lost:
+            return
+        if self.squeeze.suspicious(n):
+            # Time stands still, since a jump at a fixed time adds nothing to the gradient.
+            trial = functools.cache(functools.partial(self._read_at, n, pace=0.0))
+            register.noise.take_in(trial)
+            # Rounding is magnified where f is steep, as it may be in so short a step.
+            noise = register.noise.level / sliver(torch.finfo(self.w.rows.dtype).eps)
+            if hidden_jump(trial, noise):
+                register.lose(HIDDEN)
+
+    def _read_at(self, n: int, theta: float, pace: float = 1.0) -> Reading:
         mesh = self.w.mesh
         with torch.no_grad():
             probe(self.w, n, theta)
-        t = mesh.left[n] + theta * mesh.width[n]
+        t = mesh.left[n] + pace * theta * mesh.width[n]
         return self._read(self.w.rows.arguments(t, self.w.step.z), self.held)
 
     def _at_end(self, trial: Trial, levels: Levels) -> Tensor:
@@ -229,7 +256,7 @@ class Follower:
     def switch(self, n: int) -> None:
         """See `Field.switch`."""
         if n < self.step:  # the solve has begun again
-            self.held = self.held_in[n]
+            self.held = self.opening or self.held_in[n]
             self.throws = 0
             self.kick_steps.clear()
             self.register.returns.clear()
@@ -243,6 +270,8 @@ class Follower:
     def _throw(self, n: int, due: Due) -> None:
         """Give the crossing's entries their new levels, at the start of step n."""
         w = self.w
+        if n == w.mesh.first:
+            self.opening = self.opening or self.held
         slot = -1 - len(self.kick_steps)
         hold(w, n)
         probe_into(w, slot, n, 0.0)

@@ -101,7 +101,13 @@ def _bucket(input: Operand, boundaries: Tensor, **options: Any) -> Form | None:
     if boundaries.ndim != 1 or not isinstance(input, Tensor) or "sorter" in options:
         return None
     level = torch.searchsorted(boundaries, input.contiguous(), **options)
-    return Form(input.clone(), level, _between(boundaries), torch.clone)
+    argument = input.clone()
+    if boundaries.requires_grad and len(boundaries):
+        # To raise the nearest edge is to lower the argument, so the gradient passes through that.
+        middles = (boundaries[1:] + boundaries[:-1]).detach() / 2
+        edge = boundaries[torch.searchsorted(middles, input.contiguous())]
+        argument = input - (edge - edge.detach()).to(input.dtype)
+    return Form(argument, level, _between(boundaries), torch.clone)
 
 
 def _searchsorted(sorted_sequence: Tensor, input: Operand, **options: Any) -> Form | None:
@@ -223,6 +229,9 @@ SCALES: dict[str, int] = _by_name(
     }
 )
 DIVISIONS = {"div", "divide", "truediv", "true_divide"}
+EQUALITIES = {"eq", "ne"}
+# A quotient by one of these may be a sign, as g / |g| is.
+MAGNITUDES = {"abs", "absolute", "sqrt", "norm", "linalg_norm", "linalg_vector_norm"}
 POWERS = {"pow", "ipow", "rpow"}
 # These hand a tensor's numbers to Python or NumPy, where nothing can be watched.
 ESCAPES = {"item", "__float__", "tolist", "numpy", "__array__"}

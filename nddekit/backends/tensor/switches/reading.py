@@ -15,6 +15,7 @@ from nddekit.engine.resolution import RATIO, TRANSITION
 
 from ..surroundings import NOTHING, outside_checkpoints, uncompiled
 from . import operations as ops
+from .gates import Gates
 
 # What a tensor depends on, as bits. A choice is a jump with no argument, such as that of argmax.
 TIME = 1
@@ -56,6 +57,7 @@ class Reading(TorchFunctionMode):
     ----------
     value : Tensor
     switches : dict
+    gates : Gates
     gauges : dict
         The kind and the argument of each function of time.
     blind_to_time, blind_to_jumps : bool
@@ -81,6 +83,7 @@ class Reading(TorchFunctionMode):
         self.earlier = None if before is None else before.switches
         self.cut = cut or {}
         self.switches: dict[Key, Switch] = {}
+        self.gates: Gates[Key] = Gates()
         self.gauges: dict[Key, tuple[int, Tensor]] = {}
         self.detached: dict[Key, Tensor] = {}
         self.sharpness = 1.0
@@ -133,7 +136,11 @@ class Reading(TorchFunctionMode):
             result = args[0].copy_(result)
         if name == "detach":
             result = self.detached[key] = self.cut.get(key, result)
-        self._mark(args[0] if name == "setitem" else result, name, bits, sources)
+        written = args[0] if name == "setitem" else result
+        self._mark(written, name, bits, sources)
+        if self.whole:
+            switch = key in self.switches and name in ops.SWITCHES
+            self.gates.note(key, name, [*_tensors(sources)], [*_tensors(written)], switch)
         return result
 
     def _bits(self, value: Any) -> int:

@@ -7,33 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .evidence import Noise, Suspect, hidden_jump
+from .evidence import SMALL, Noise, Suspect, hidden_jump
 from .locating import Due, Trial, sliver
 from .operations import UNDIFFERENTIABLE
 from .reading import Key, Levels, Reading, Switch, numbers
 
 CHATTER = 4  # returns across one edge, each within a few slivers of a step, that mean sliding
 SLIVERS = 4
+FEW_GATES = 256  # entries; a larger gate is held only once f has been seen to jump behind it
 
 SLIDING = "`{}` goes back and forth across its jump without end. Smooth it, as with tanh."
 UNTRACKED = "breakpoints=False lets steps pass over `{}`. Leave that option out."
 RANDOM = "the field is random, so `{}` switches at no definite time. Call eval() on it."
 HIDDEN = (
-    "it comes from argmax or the like, from TorchScript, or from a number that has left PyTorch, "
-    "as by item(). Write it with comparisons of tensors, as in torch.where(y > c, a, b)."
+    "it comes from no comparison that the solver can see. It may be a quotient such as "
+    "g / sqrt(g**2) or normalize(g), a cast by bool(), the branch cut of atan2 or angle, argmax or "
+    "the like, TorchScript, or a number that has left PyTorch, as by item(). Write it with "
+    "comparisons of tensors, as in torch.where(y > c, a, b)."
 )
 
 
 class Register:
     """A switch of time alone is held from the first. One of the state starts as a suspect."""
 
-    def __init__(self, w: Any, corners: bool) -> None:
+    def __init__(self, w: Any, corners: bool, continued: bool) -> None:
         self.w = w
+        self.continued = continued  # whether the solve goes on from an earlier one
         self.taped = torch.is_grad_enabled()
         self.noise = Noise(w.mesh.end - w.mesh.start)
         self.suspects: dict[Key, Suspect] = {}
         self.jumpy: set[Key] = set()  # switches of the state that are to be held
         self.loose: set[Key] = set()  # and those that jump but cannot be
+        self.gated = False  # whether some corner is a gate
+        self.gates: set[Key] = set()  # those that are to be held
         # For each entry: when it last left a level, which one, and its quick returns so far
         self.returns: dict[tuple[Key, int], tuple[float, float, int]] = {}
 
@@ -50,6 +56,7 @@ class Register:
         """Take note of what has not been seen before."""
         self.blind_to_jumps |= self.taped and reading.blind_to_jumps
         self.blind_to_time |= self.w.method.adaptive and reading.blind_to_time
+        self._meet_gates(reading)
         followed = self.to_hold(reading)
         for key, switch in reading.switches.items():
             self.replacing |= switch.name in UNDIFFERENTIABLE
@@ -57,10 +64,32 @@ class Register:
             if not (switch.form.corner or known):
                 self.suspects[key] = Suspect(key, switch.level.numel())
 
+    def _meet_gates(self, reading: Reading) -> None:
+        """Choose the gates to hold. Where none can be, f's values must show the jump."""
+        self.gated |= bool(reading.gates.before)
+        unexplained = reading.gates.signed and not self.w.method.adaptive
+        for key, corners in reading.gates.before.items():
+            switch = reading.switches.get(key)
+            most = FEW_GATES
+            if switch:
+                # A clamp has two entries for each. Corners that are many more are a hidden layer.
+                most = max(2 * switch.level.numel(), SMALL)
+                most = most if key in self.jumpy else min(most, FEW_GATES)
+            for corner in corners & reading.switches.keys():
+                few = reading.switches[corner].level.numel() <= most
+                if few and self.w.options.tracking and not self.random:
+                    self.late |= corner not in self.gates and self.w.mesh.count > self.w.mesh.first
+                    self.gates.add(corner)
+                elif not switch:
+                    unexplained = True
+        self.blind_to_jumps |= self.taped and unexplained
+
     def to_hold(self, reading: Reading) -> Levels:
         """The levels that a reading used, for those switches that are to be held."""
 
         def wanted(key: Key, switch: Switch) -> bool:
+            if key in self.gates and key not in self.loose:
+                return True
             if not switch.clock:
                 return key in self.jumpy or (self.corners and key not in self.loose)
             return self.w.options.tracking and (self.w.method.adaptive or not switch.form.corner)
@@ -89,6 +118,12 @@ class Register:
         """Look for a jump that shows in no switch."""
         if self.blind_to_jumps and not self.lost and hidden_jump(trial, self.noise.level):
             self.lose(HIDDEN)
+
+    def begin_again(self) -> None:
+        """Prepare for a new solve, in which a jump that was hidden may be held."""
+        self.late = False
+        if self.lost and self.lost[1] == HIDDEN:
+            self.lost = None
 
     def lose(self, cause: str) -> None:
         """Note that a jump in the present step cannot be located."""

@@ -1,7 +1,7 @@
 """Throwing switches: their new levels, and the size of each jump that f makes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ class Due(NamedTuple):
     entries: dict[Key, np.ndarray]
     inside: Reading
     outside: Reading
+    beyond: Sequence[Tensor]  # the field's arguments a little later still
 
 
 class Throw:
@@ -47,23 +48,39 @@ class Throw:
         self.register = register
         self.read = read
         self.due = due
-        self.arguments = w.rows.arguments(due.time, w.step.z)
+        self.arguments: Sequence[Tensor] = w.rows.arguments(due.time, w.step.z)
         self.shares: list[jump_terms.Share] = []
         # Only a jump that something can move needs a kick, and none moves before the start.
         switches = [due.inside.switches.get(key) for key in due.entries]
         jumps = [s for s in switches if s and not s.form.corner]
+        jumps += [due.inside.switches[key] for key in register.gates & due.entries.keys()]
         movable = any(s.form.argument.requires_grad or not s.clock for s in jumps)
-        self.kicking = register.taped and movable and w.mesh.count > w.mesh.first
+        begun = register.continued or w.mesh.count > w.mesh.first
+        self.kicking = register.taped and movable and begun
 
+        if register.gates & due.entries.keys():
+            self.arguments = self._past_gates(held)
         self.first = self._read(held, due.inside)
         self.last = self.first
         self.slopes = self._slopes(slot) if self.kicking else []
         for key, entries in due.entries.items():
+            self.outside = due.outside
+            if register.gates and self.last is not self.first:  # a gate may have changed its course
+                self.outside = read(due.outside.arguments, register.to_hold(self.last))
             # Entries that cross together go one by one, as each jump has its own δg.
             for group in entries[:, None] if self.kicking else [entries]:
-                if key in self.last.switches:
+                if key in self.last.switches and key in self.outside.switches:
                     self._flip(key, group)
         self.jumped = bool((self.last.value - self.first.value).abs().max() > register.noise.level)
+
+    def _past_gates(self, held: Levels) -> Sequence[Tensor]:
+        """Arguments at which no gate is exactly on its edge, where its two branches would agree."""
+        for arguments in (self.arguments, self.due.outside.arguments):
+            switches = self.read(arguments, held).switches
+            gates = self.register.gates & self.due.entries.keys() & switches.keys()
+            if all(numbers(switches[k].form.argument)[self.due.entries[k]].all() for k in gates):
+                return arguments
+        return self.due.beyond
 
     def _read(self, held: Levels, nearby: Reading, before: Reading | None = None) -> Reading:
         """The field with these levels: here, or nearby if their branch is undefined here."""
@@ -90,7 +107,7 @@ class Throw:
     def _flip(self, key: Key, entries: np.ndarray) -> None:
         before = self.last
         held = dict(self.register.to_hold(before))
-        held[key] = with_entries(held[key], self.due.outside.switches[key].form.level, entries)
+        held[key] = with_entries(held[key], self.outside.switches[key].form.level, entries)
         self.last = self._read(held, self.due.outside, before)
         if self.kicking:
             self._share(before, key, entries.item())
@@ -105,7 +122,7 @@ class Throw:
         if not (switch.form.argument.requires_grad and jump.any()):
             return
         speed = jump_terms.speed(self.first, key, entry, self.slopes)
-        new_level = self.due.outside.switches[key].form.level
+        new_level = self.outside.switches[key].form.level
         rise = numbers(new_level)[entry] - numbers(switch.level)[entry]
         if 0 < speed * rise < math.inf:
             states = jump.nonzero()[:, 0]
