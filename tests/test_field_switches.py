@@ -287,11 +287,14 @@ def test_a_steep_but_smooth_step_keeps_its_gradient():
     assert slopes(z, tau, c) == approx([-2, -2], rel=1e-3)
 
 
-def test_continuing_exactly_at_a_jump():
-    tau, c = leaf(0.5), leaf(0.5)
-    model = nk.DDE(ramp(torch.gt, c), tau)
-    z = nk.solve(model, nk.solve(model, [0.0, 0.0], [0, 1]), [1, 3]).x[-1, 1]
-    assert (z.item(), *slopes(z, tau, c)) == approx((2, -1, -1))
+@pytest.mark.parametrize("compare", [torch.gt, torch.ge])
+@pytest.mark.parametrize("times", [(0.5, 0.5), (0.7, 0.43)], ids=str)
+def test_continuing_exactly_at_a_jump(compare, times, gradient):
+    tau, c = map(leaf, times)
+    model = nk.DDE(ramp(compare, c), tau)
+    first = nk.solve(model, [0.0, 0.0], [0, sum(times)], gradient=gradient)
+    z = nk.solve(model, first, [sum(times), 3], gradient=gradient).x[-1, 1]
+    assert (z.item(), *slopes(z, tau, c)) == approx((3 - sum(times), -1, -1))
 
 
 def test_a_number_that_leaves_pytorch_is_no_jump():

@@ -17,6 +17,7 @@ from nddekit.backends.tensor.backprop import LEAST_PASSES, GraphField, GraphRows
 from nddekit.backends.tensor.loops import integrate, mesh_of
 from nddekit.backends.tensor.records import make_work
 from nddekit.backends.tensor.switches.follower import Follower
+from nddekit.backends.tensor.switches.handover import left_over
 from nddekit.engine.mesh import sample
 from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.settings import Settings
@@ -137,13 +138,14 @@ def backprop_dde(
             stops = _pilot_stops(pilot, pilot.costate, times, start)
             corners = pilot.follower.register.corners
     alphas = [lambda t, *z, lag=lag: t - lag for lag in given.delays.cpu()]
-    follower = Follower(given.field, given.hides_switches, given.continued, corners)
+    follower = Follower(given.field, given.hides_switches, given.handover, corners)
     field = GraphField(GraphRows(start), follower, alphas, given.delays.requires_grad)
     field.follower = follower
     problem = given.packed(settings, span, stops)
     w = _solve(problem, Wiring.of_delays(len(alphas)), field)
     check(w, delay_name, given.used)
     run = BackpropRun([w], given, start, problem)
+    run.handover = left_over(follower.due)
     run.lost = follower.register.lost
     return run
 

@@ -70,7 +70,8 @@ class FieldProblem:
     ) -> None:
         self.function = model.field
         self.hides_switches = switches_in_script(model.field)
-        self.continued = isinstance(history, Solution)
+        continued = isinstance(history, Solution) and x0 is None
+        self.handover = history.run.handover if continued else None
         self.delays = model.delays.reshape(-1)
         self.lags: list[float] = self.delays.tolist()
         weight = largest_weight(model.field)

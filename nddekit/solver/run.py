@@ -1,12 +1,14 @@
 """One solve on one of the backends, and its link to autograd."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nddekit.backends.tensor.switches.handover import Handover
 from nddekit.engine.settings import Settings
 from nddekit.models.pieces import Past
 
@@ -20,6 +22,7 @@ class Run:
     settings: Settings
     inputs: Sequence[Tensor] = ()  # what the solution depends on
     one_mesh: bool = True
+    handover: Handover = MappingProxyType({})  # for a solve that continues this one
     pulled: tuple[np.ndarray, Tensor] | None = None  # the last backward pass's times and cotangents
 
     def values(self, times: np.ndarray, sloping: bool = False) -> Tensor:

@@ -16,6 +16,7 @@ the same gradient as in `nddekit.engine.jumps`.
     pulses      how far the functions of time move in a step
     throw       the new levels at a crossing, and the size of the jump
     jump_terms  what a jump adds to the gradient
+    handover    switches that a solve leaves to the one that continues it
     follower    all of that, step by step
     field       where the engine calls it
 

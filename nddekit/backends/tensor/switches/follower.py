@@ -21,6 +21,7 @@ from ..loops import integrate
 from ..surroundings import NOTHING, Dice
 from . import jump_terms
 from .evidence import hidden_jump
+from .handover import Handover, taken_over
 from .locating import Search, Trial, sliver
 from .pulses import Spread, step_to_surprise
 from .reading import Levels, Reading
@@ -47,11 +48,15 @@ class Follower:
     w: Any  # the solve's `Work`, whose rows and field are this backend's
 
     def __init__(
-        self, function: Callable[..., Tensor], hides: bool, continued: bool, corners: bool = False
+        self,
+        function: Callable[..., Tensor],
+        hides: bool,
+        handover: Handover | None,
+        corners: bool = False,
     ) -> None:
         self.function = function
         self.hides = hides  # whether it is known to have switches that no reading shows
-        self.continued = continued  # whether the solve goes on from an earlier one
+        self.handover = handover  # from the solve that this one continues, if there is one
         self.corners = corners  # whether to hold them from the start
         self.slot = WITNESS_SLOT
         self.active = True
@@ -73,7 +78,7 @@ class Follower:
     def attach(self, w: Work) -> None:
         """Serve this solve."""
         self.w = w
-        self.register = Register(w, self.corners, self.continued)
+        self.register = Register(w, self.corners, self.handover is not None)
         self.register.blind_to_jumps = self.hides and self.register.taped
         self.spread = Spread()
         self.squeeze = Squeeze(w)
@@ -198,6 +203,8 @@ class Follower:
         trial = functools.cache(functools.partial(self._read_at, n))
         self.register.meet(trial(0.0))
         self.register.noise.take_in(trial)
+        if self.handover and n == mesh.first and self._take_over(self.handover, trial(0.0)):
+            return mesh.time
         for suspect in suspects:
             self.register.test(suspect, trial, functools.partial(self._at_end, trial))
         followed = self.register.to_hold(trial(0.0))
@@ -228,6 +235,19 @@ class Follower:
             beyond = trial(crossing.high + sliver(torch.finfo(self.w.rows.dtype).eps))
         self.due = Due(end, crossing.entries, trial(crossing.low), outside, beyond.arguments)
         return end
+
+    def _take_over(self, handover: Handover, start: Reading) -> bool:
+        """Hold the levels that the earlier solve left, to be thrown at once. Say if any are."""
+        self.handover = {}
+        register = self.register
+        levels = taken_over(handover, start, self.w.mesh.time)
+        if not (levels and register.taped and self.w.options.tracking):
+            return False
+        for key in levels.keys() & register.suspects.keys():
+            del register.suspects[key]
+            register.jumpy.add(key)
+        self.held = {key: levels.get(key, now) for key, now in register.to_hold(start).items()}
+        return True
 
     def check_step(self, n: int) -> None:
         """Look for a jump that no operation shows, in a step that is about to be accepted."""
