@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from reference import linear
@@ -25,6 +27,14 @@ def basic(kind):
         return nk.DDE(lambda t, x, y: -a * y, tau)
 
     return make
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with interrupts ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

@@ -81,7 +81,7 @@ def test_continuations_keep_little_memory():
     assert held < 40 * 30_000 + 3 * 8e6  # and the workspaces that any solve keeps for reuse
 
 
-def test_the_same_call_works_after_an_interrupt_at_any_moment():
+def test_the_same_call_works_after_an_interrupt_at_any_moment(interruptible):
     model = nk.systems.mackey_glass(tau=np.linspace(2, 30, 24))
 
     def call():

@@ -106,7 +106,7 @@ def test_twenty_delays():
 
 
 @pytest.mark.parametrize("members", [1, 5000])
-def test_an_interrupt_is_heard(members):
+def test_an_interrupt_is_heard(members, interruptible):
     slow = nk.equation(lambda t, x, a=1.0: sum(sympy.sin(k * a * t) for k in range(1, 30)))
     nk.solve(slow(), 0.0, [0, 1])
     threading.Timer(0.3, _thread.interrupt_main).start()
