@@ -71,7 +71,7 @@ def test_odd_names_pass_through_the_explorer_stability_and_the_adjoint_equation(
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 @pytest.mark.parametrize("job", ["landscape", "fit"])
-def test_a_long_job_can_be_interrupted_and_then_run_again(job):
+def test_a_long_job_can_be_interrupted_and_then_run_again(job, interruptible):
     model = nk.systems.mackey_glass(tau=17.0)
 
     def run(samples, points):

@@ -35,6 +35,7 @@ def exercise_2(first_period: object) -> Verdict:
             "Those roots are at the model's own delay. Move it to the critical one.": own_period,
             "Four delays is the period only where A₀ = 0.": 4 * stability.critical_delay(model),
         },
+        hint="Put the delay at its critical value, and read ω off the rightmost root.",
         probe=lambda f: f(model),
     )
 
@@ -47,6 +48,7 @@ def exercise_3(horizon: object) -> Verdict:
             "The growth is exp(Λt), so take the natural logarithm.": 3 / _exponent(),
             "That is the time for one factor of e. You need a factor of 1000.": 1 / _exponent(),
         },
+        hint="An error grows like exp(Λt). When has it grown a thousandfold?",
         tol=0.12,
     )
 
