@@ -24,8 +24,8 @@ UNRESOLVED = 13  # the gradient could not be confirmed to its tolerance
 CHATTER = 14  # an event happens again and again in no time
 
 NO_LOOKUP = -1
-# A solve that breaks down is said to blow up if x is near overflow, or if it has grown by GROWN
-# in all and by STILL_GROWING over the last few steps.
+# A solve that breaks down is said to blow up if x has grown by GROWN. From rest that says nothing,
+# so x must also be near overflow, or have grown by STILL_GROWING over the last few steps.
 OVERFLOW = 1e30
 GROWN = 1e3
 STILL_GROWING = 1.5
@@ -50,7 +50,9 @@ def fail(w: Work, status: int, culprit: int) -> None:
 
 def break_down(w: Work, status: int) -> None:
     """Stop because no step can be taken, and say if the reason is that x blows up."""
-    fail(w, BLOWS_UP if blowing_up(w) else status, NO_LOOKUP)
+    initially = w.rows.largest(w.step.initial, 1)
+    grown = w.rows.largest(w.step.k, 1) > GROWN * initially > 0
+    fail(w, BLOWS_UP if grown or blowing_up(w) else status, NO_LOOKUP)
 
 
 def blowing_up(w: Work) -> bool:
