@@ -34,7 +34,7 @@ NEGLIGIBLE = 1e-3  # an entry this small beside the loss's own sensitivity needs
 
 # At rest, steps can be so long that the sweep is unstable. λ then swells, and every error looks
 # small beside it. So λ's own error must stay under this fraction of λ, all along the sweep.
-UNSTABLE = 0.01
+UNSTABLE = 0.1  # a stable sweep at a loose tolerance reaches 0.02
 STABILISING_PARTS = 5  # that the longest steps are then split into
 
 MOST_ROUNDS = 16
