@@ -33,8 +33,11 @@ LEAST_CORNER_RTOL = 1e-8
 NEGLIGIBLE = 1e-3  # an entry this small beside the loss's own sensitivity needs no more digits
 
 # At rest, steps can be so long that the sweep is unstable. λ then swells, and every error looks
-# small beside it. So λ's own error must stay under this fraction of λ, all along the sweep.
-UNSTABLE = 0.1  # a stable sweep at a loose tolerance reaches 0.02
+# small beside it. So λ's own error must stay under a fraction of λ, all along the sweep. That
+# fraction follows the tolerance between these two, as a stable sweep on a coarse mesh reaches 0.02.
+LEAST_UNSTABLE = 0.01
+MOST_UNSTABLE = 0.1
+UNSTABLE_SLACK = 100.0  # times the gradient's tolerance
 STABILISING_PARTS = 5  # that the longest steps are then split into
 
 MOST_ROUNDS = 16
@@ -106,7 +109,7 @@ def refine(w: Work, converged: bool) -> bool:
     steps = w.mesh.count - w.mesh.first
     if accuracy.rounds == 0:
         accuracy.slack = SMOOTH_SLACK * math.sqrt(max(steps / LONG_SOLVE, 1.0))
-    unstable = accuracy.lam_error > max(UNSTABLE, gradient_tolerance(w)) * largest_lam(w)
+    unstable = is_unstable(w)
     excess = max(present_excess(w), history_excess(w)) if converged else math.inf
     if excess <= 1 and not unstable:
         return False
@@ -131,6 +134,13 @@ def gradient_tolerance(w: Work) -> float:
         return tolerance
     slack = COARSE_CORNER_SLACK if rtol > COARSE_RTOL else FINE_CORNER_SLACK
     return min(tolerance, max(rtol, LEAST_CORNER_RTOL) * slack)
+
+
+def is_unstable(w: Work) -> bool:
+    """Whether λ was at some point too wrong for the other estimates to mean anything."""
+    tolerance = gradient_tolerance(w)
+    fraction = min(max(UNSTABLE_SLACK * tolerance, LEAST_UNSTABLE), MOST_UNSTABLE)
+    return w.accuracy.lam_error > max(fraction, tolerance) * largest_lam(w)
 
 
 def largest_lam(w: Work) -> float:
