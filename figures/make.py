@@ -103,7 +103,7 @@ def method():
     ax.annotate("", here, back, arrowprops=arrow | {"color": "C1"})
     ax.annotate("", back, here, arrowprops=arrow | {"color": "C0"})
     ax.text(now - tau, x(now), "forwards:\n$y = x(t - τ)$", color="C1", ha="right", va="center")
-    ax.text(now - tau / 2, 0.75, r"backwards: $f_y^\top λ(t)$", color="C0", va="center")
+    ax.text(now - tau / 4, 0.6, r"backwards: $f_y^\top λ(t)$", color="C0", va="center")
     ax.text(-tau, 2.05, "history", color="0.4")
     ax.set(xlabel="t", ylabel="x", ylim=(0, 2.5))
     ax.legend(ncols=4, loc="upper right")
