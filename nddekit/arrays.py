@@ -69,6 +69,11 @@ def as_numbers(value: object, name: str) -> np.ndarray | Tensor:
     return as_tensor(value, name) if _holds_tensor(value) else _from_numbers(value, name)
 
 
+def all_finite(x: Tensor) -> bool:
+    """Whether no entry is NaN or infinite. A finite sum shows that, and is far quicker to take."""
+    return math.isfinite(x.sum().item()) or bool(x.isfinite().all())
+
+
 def only_numbers(values: list | tuple) -> bool:
     """Whether these are all Python's own floats and integers."""
     return {float, int}.issuperset(map(type, values))

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.optimize import Bounds, minimize
 
 from nddekit.errors import SolveError
+from nddekit.models.series import Series
 
 from .curve import Curve, Stencil
 from .flows import NeuralDDE
@@ -85,6 +85,8 @@ class Trainer:
         self, loss: Loss, share: float, steps: int, box: np.ndarray, tick: Callable[[], object]
     ) -> None:
         """Minimise `objective`, with the delays in the box. With no share the curve stays put."""
+        from scipy.optimize import Bounds, minimize  # slow to import, and the layers do without it
+
         free = self.vector.size - (0 if share else self.correction.size)
         limits = np.full((2, free), [[-np.inf], [np.inf]])
         limits[:, self.weight_count :][:, : len(box)] = box.T
@@ -155,15 +157,16 @@ class Trainer:
         """The mean squared error of a batch of windows, whose histories come from the curve."""
         assert self.layer.shift is not None
         tensors = [*self.parameters, self.layer.shift]
+        stencil = batch.past()
 
         def loss() -> float:
-            past = torch.from_numpy(batch.past.read(self.values)).requires_grad_()
-            error = batch.loss(self.layer, past)
+            past = torch.from_numpy(stencil.read(self.values)).requires_grad_()
+            error = batch.loss(self.layer, Series(batch.before, past, "cubic"))
             *by_weights, by_shift, by_past = torch.autograd.grad(error, [*tensors, past])
             for total, part in zip(self.by_weights, by_weights, strict=True):
                 total += part.numpy()
             self.by_delays += by_shift.numpy() / self.delays  # as the shift is of their logarithm
-            self.by_values += batch.past.unread(by_past.numpy())
+            self.by_values += stencil.unread(by_past.numpy())
             return error.item()
 
         return loss

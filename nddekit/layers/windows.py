@@ -1,5 +1,6 @@
 """A long series, cut into short windows that are solved as one batch."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -13,9 +14,10 @@ from torch.autograd.function import once_differentiable
 from nddekit.arrays import as_array
 from nddekit.models.series import Series
 from nddekit.progress import progress
+from nddekit.solver.functions import largest_weight
 
 from .curve import Curve, Stencil
-from .flows import NeuralDDE
+from .flows import NeuralDDE, NeuralODE
 
 Index = slice | Sequence[int] | np.ndarray | Tensor
 
@@ -100,7 +102,10 @@ class Windows:
                 "or bound them with learn_delays=(low, high)"
             )
         batch = Batch(self, index, getattr(module, "options", {}).get("dt") or 0)
-        return batch.loss(layer, torch.from_numpy(batch.past.read(self.curve.values)))
+        if isinstance(module, NeuralODE) and (weight := largest_weight(module.field)) is not None:
+            return batch.loss(layer, weight.new_tensor(self.curve(batch.starts)))  # needs no past
+        past = batch.past().read(self.curve.values)
+        return batch.loss(layer, Series(batch.before, past, "cubic"))
 
     def train(
         self, layer: nn.Module, steps: int = 500, batch: int = 64, lr: float = 0.01, seed: int = 0
@@ -121,18 +126,17 @@ class Windows:
 
 
 class Batch:
-    """Some of the windows, for steps of `dt`. The stencil `past` reads their histories."""
+    """Some of the windows, for steps of `dt`. Their histories are needed at `before`."""
 
     def __init__(self, windows: Windows, index: Index, dt: float) -> None:
-        curve = windows.curve
+        curve = self.curve = windows.curve
         chosen = index.numpy(force=True) if isinstance(index, Tensor) else index
-        starts = windows.starts.numpy()[chosen]
+        starts = self.starts = windows.starts.numpy()[chosen]
         first = windows._first[chosen]
         # The solver stops on each knot of the history, and fixed steps see no finer than dt / 2.
         spacing = max(curve.spacing, dt / 2)
         self.before = _clock(-max(windows.reach, curve.step), 0, spacing)
         self.after = _clock(0, windows.length, min(spacing, windows.length / 32))
-        self.past = curve.stencil(self.before[:, None] + starts)
 
         # Each window has its own sample times: read them off its own column of the solution.
         count = windows._last[chosen] - first
@@ -141,12 +145,16 @@ class Batch:
         position = (curve.t[sample] - starts[window]) / self.after[1]
         rows, weights, size = Stencil.at(position, len(self.after))
         self.forecast = Stencil(rows * len(count) + window, weights, size * len(count))
-        self.data = curve.data[sample]
-        self.seen = curve.seen[sample]
+        self.data = curve.data.take(sample, 0)
+        self.seen = curve.seen.take(sample, 0)
 
-    def loss(self, layer: nn.Module, past: Tensor) -> Tensor:
+    def past(self) -> Stencil:
+        """What reads the histories off the curve's values."""
+        return self.curve.stencil(self.before[:, None] + self.starts)
+
+    def loss(self, layer: nn.Module, history: Series | Tensor) -> Tensor:
         """The mean squared error of the forecasts from these histories."""
-        x = layer(Series(self.before, past, "cubic"), self.after)
+        x = layer(history, self.after)
         states = self.data.shape[1]
         return _Error.apply(x if x.shape[-1] == states else x[..., :states], self)
 
@@ -169,6 +177,7 @@ class _Error(torch.autograd.Function):
         return cotangent * cotangent.new_tensor(stencil.unread(slopes).reshape(shape)), None
 
 
+@functools.lru_cache(maxsize=8)
 def _clock(start: float, end: float, spacing: float) -> np.ndarray:
     """Four or more even times, no further apart than `spacing`."""
     pieces = max(3, math.ceil((end - start) / spacing - 1e-6))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
-from nddekit.arrays import as_array, as_tensor, as_times
+from nddekit.arrays import all_finite, as_array, as_tensor, as_times
 from nddekit.checks import require_known
 from nddekit.engine.mesh import LATEST, LEFT, LEVEL, OPENING, SMOOTH, WIDTH
 
@@ -54,7 +54,7 @@ class Series:
                 f"The Series has {len(self.times)} times but values of shape "
                 f"{tuple(self.values.shape)}. Their first axis must run over the times."
             )
-        if not self.values.isfinite().all():
+        if not all_finite(self.values):
             raise ValueError("The Series' values hold NaN or infinity. Drop those samples.")
 
     def __repr__(self) -> str:

@@ -71,9 +71,11 @@ class FieldProblem:
         self.function = model.field
         continued = isinstance(history, Solution) and x0 is None
         self.handover = history.run.levels_at(t0) if continued else None
-        self.delays = model.delays.reshape(-1)
+        delays = model.delays
+        self.delays = delays if delays.ndim else delays[None]
         self.lags: list[float] = self.delays.tolist()
-        weight = largest_weight(model.field)
+        typed = isinstance(history, Tensor) and history.is_floating_point()
+        weight = None if typed else largest_weight(model.field)
         examples = [x for x in (history, x0, weight) if isinstance(x, Tensor)]
         like = next((x for x in examples if x.is_floating_point()), None)
         if autocasts and like is not None and like.dtype in autocasts.values():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.arrays import as_array, as_numbers, only_numbers
+from nddekit.arrays import all_finite, as_array, as_numbers, only_numbers
 from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH
 from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
@@ -263,7 +263,7 @@ def finite(value: Any, name: str) -> np.ndarray | Tensor:
     state = as_numbers(value, name)
     if isinstance(state, Tensor):
         state = state.clone()
-        sound = bool(state.isfinite().all())
+        sound = all_finite(state)
     else:
         sound = bool(np.isfinite(state).all())
     if not sound:

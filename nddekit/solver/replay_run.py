@@ -79,9 +79,11 @@ class ReplayRun(Run):
             raise Refusal("runs under autocast")
         with without_effects(given.function):
             recording = Recording(given.checked, start, len(given.lags))
-        plan = self.plan = plan_for(recording, adaptive)
+        tensors = given.delays, start, coef, *recording.constants
+        taped = recording.taped and any(x.requires_grad for x in tensors)
+        plan = self.plan = plan_for(recording, adaptive, taped)
         self.dtype = DTYPES[given.dtype]
-        if recording.taped and plan.has_roots and _starts_on_a_root(given, span[0]):
+        if taped and plan.has_roots and _starts_on_a_root(given, span[0]):
             raise Refusal("starts with a root of zero, whose slope is infinite")
 
         flat_coef = plan.in_blocks(coef.numpy(force=True).reshape(*coef.shape[:2], -1))
@@ -92,7 +94,7 @@ class ReplayRun(Run):
         self._check()
         counts = self.replay.report[:, jobs.STEPS : jobs.EVALUATIONS + 1].tolist()
         self._effort = max((int(steps), int(evaluations)) for steps, evaluations in counts)
-        if recording.taped:
+        if taped:
             self._connect(recording)
             if adaptive and self.inputs and not plan.polynomial and self._squeezed():
                 raise Refusal("seems to jump")

@@ -198,11 +198,14 @@ def gather(target: np.dtype, source: np.dtype, adding: bool) -> int:
 
 
 @functools.cache
-def product(dtype: np.dtype, height: int, width: int) -> int:
+def product(dtype: np.dtype, height: int, width: int, chains: int) -> int:
     """C = S + A B for m rows and n columns, in tiles that stay in the processor's registers.
 
     The arguments are m, n, k; C, S, A, B; the length of a row of C and of B; the distance between
     the rows of S; and those between the rows and between the columns of A.
+
+    Each addition waits for the one before. So a small tile is summed in several `chains`, whose
+    number must divide k.
     """
     w = Writer()
     builder = w.builder
@@ -218,14 +221,17 @@ def product(dtype: np.dtype, height: int, width: int) -> int:
         rows = [builder.add(first, INT(r)) for r in range(height)]
         tile = [w.load(s, at(i, s_row, j), dtype, width) for i in rows]
         a_rows = [w.word(a, builder.mul(i, a_row)) for i in rows]
-        with w.loop(k, carried=tile) as p:
-            b_row = w.load(b, at(p, length, j), dtype, width)
-            column = builder.mul(p, a_column)
-            for r, row in enumerate(a_rows):
-                entry = w.load(row, column, dtype).code
-                tile[r] = b_row * builder.shuffle_vector(entry, entry, everywhere) + tile[r]
-        for i, total in zip(rows, tile, strict=True):
-            w.store(total, c, at(i, length, j))
+        tile += [tile[0].like(0)] * (height * (chains - 1))
+        with w.loop(k, chains, carried=tile) as first_term:
+            for chain in range(chains):
+                p = builder.add(first_term, INT(chain))
+                b_row = w.load(b, at(p, length, j), dtype, width)
+                column = builder.mul(p, a_column)
+                for r, row in enumerate(a_rows, height * chain):
+                    entry = w.load(row, column, dtype).code
+                    tile[r] += b_row * builder.shuffle_vector(entry, entry, everywhere)
+        for r, i in enumerate(rows):
+            w.store(functools.reduce(Vector.__add__, tile[r::height]), c, at(i, length, j))
     return w.compiled()
 
 

@@ -54,7 +54,7 @@ class Plan:
     suit the processor's cache and can run on threads. The last is filled up with copies.
     """
 
-    def __init__(self, recording: Recording, adaptive: bool) -> None:
+    def __init__(self, recording: Recording, adaptive: bool, taped: bool) -> None:
         graph = Translation(recording, adaptive).graph()
         self.cost, scalar = costs(graph)
         if self.cost > MOST_COST or scalar > MOST_SCALAR_COST:
@@ -72,7 +72,7 @@ class Plan:
         self.graph = graph
         self.polynomial = all(node.operation in POLYNOMIAL for node in graph.nodes)
         self.has_roots = any(node.operation in ROOTS for node in graph.nodes)
-        self.script = Script(graph, recording.taped * (1 + adaptive))
+        self.script = Script(graph, taped * (1 + adaptive))
         self.step_bytes = WORD * int(np.dot(STEP_WORDS, (self.script.states, 1)))  # in each block
         self.room = FIRST_ROOM  # for adaptive steps; it grows to what solves have needed
 
@@ -110,15 +110,18 @@ def _shelf(*signature: Any) -> list[Plan | str]:
     return []
 
 
-def plan_for(recording: Recording, adaptive: bool) -> Plan:
-    """The plan for a recorded call, which is made if no call like it has been seen."""
+def plan_for(recording: Recording, adaptive: bool, taped: bool) -> Plan:
+    """The plan for a recorded call, which is made if no call like it has been seen.
+
+    It is `taped` if a sweep may follow the solve.
+    """
     try:
-        shelf = _shelf(adaptive, recording.taped, *recording.signature)
+        shelf = _shelf(adaptive, taped, *recording.signature)
     except TypeError:
         raise Refusal("gives an operation an unusual argument") from None
     if not shelf:
         try:
-            shelf.append(Plan(recording, adaptive))
+            shelf.append(Plan(recording, adaptive, taped))
         except Refusal as refusal:
             shelf.append(str(refusal))
     if isinstance(shelf[0], str):

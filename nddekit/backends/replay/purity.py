@@ -78,7 +78,7 @@ def _in_library(module: str | None) -> bool:
     return module is not None and module.partition(".")[0] in LIBRARIES and "random" not in module
 
 
-def _entrance(value: Any, earlier: str | None) -> str | None:
+def _entrance(earlier: str | None, value: Any) -> str | None:
     """The name by which the search came into Python's standard library, if it is in there."""
     if isinstance(value, (*CONTAINERS, tuple, types.SimpleNamespace)):
         return earlier
@@ -111,32 +111,33 @@ class Reach:
         self.seen: dict[int, object] = {}
         self.attributes = set(IMPLICIT)
         self.namespaces: list[Mapping[str, Any]] = []
-        self.entrances: list[str | None] = []  # of each namespace
+        self.paths: list[tuple] = []  # the objects that led to each namespace
         self.copies: list[tuple[Any, Any]] = []
         self.visit(field)
         searched = None
         while searched != len(self.attributes):  # code that was just found may name more
             searched = len(self.attributes)
-            for namespace, entrance in zip(self.namespaces, self.entrances, strict=True):
+            for namespace, path in zip(self.namespaces, self.paths, strict=True):
                 for name in self.attributes.intersection(namespace):
-                    self.visit(namespace[name], entrance)
+                    self.visit(namespace[name], path)
 
-    def visit(self, value: Any, entrance: str | None = None) -> None:
+    def visit(self, value: Any, path: tuple = ()) -> None:
         if id(value) in self.seen or isinstance(value, PLAIN):
             return
         self.seen[id(value)] = value
         if len(self.seen) > MOST_OBJECTS:
             raise Refusal(f"refers to more than {MOST_OBJECTS:,} objects")
-        entrance = _entrance(value, entrance)
+        path = (*path, value)
         try:
             parts = self._parts(value)
         except Refusal:
+            entrance = functools.reduce(_entrance, path, None)
             if entrance:  # the user wrote that, and none of the names behind it
                 raise Refusal(UNKNOWN.format(entrance)) from None
             raise
-        self.entrances += [entrance] * (len(self.namespaces) - len(self.entrances))
+        self.paths += [path] * (len(self.namespaces) - len(self.paths))
         for part in parts:
-            self.visit(part, entrance)
+            self.visit(part, path)
 
     def _parts(self, value: Any) -> Any:
         """Take note of an object, and return those that it leads to whatever the code names."""

@@ -1,5 +1,6 @@
 """A graph and its transpose, as instructions for `kernels`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -30,6 +31,8 @@ READ_CORNERS = PREPARE + 2  # evaluate, and give `Graph.corners` in place of the
 ALIGNMENT = 64  # bytes, so that a kernel which runs past the end of an array meets only padding
 FEW = 4  # entries, below which they are taken one at a time
 TILE_ROWS = 4
+BUSY_REGISTERS = 8  # sums that a processor can have under way at once
+LONG_SUM = 16  # terms
 TILE_REGISTERS = {16: 8, 32: 8, 64: 16}  # half of those that there are, by their bytes
 
 Instruction = tuple[int, ...]
@@ -275,5 +278,7 @@ def _tiles(
     for i, rows, height in _runs(m, tallest):
         for j, columns, width in _runs(n, register * registers // height):
             starts = c + entry * (i * n + j), s + entry * (i * s_row + j), a + entry * i * a_row
-            kernel = kernels.product(dtype, height, width)
+            wanted = max(BUSY_REGISTERS // (height * math.ceil(width / register)), 1)
+            chains = math.gcd(k, wanted) if k >= LONG_SUM else 1
+            kernel = kernels.product(dtype, height, width, chains)
             yield kernel, rows, columns, k, *starts, b + entry * j, n, *strides
