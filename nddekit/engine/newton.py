@@ -54,19 +54,25 @@ def at(newton: Newton, r: int, c: int) -> int:
     return newton.base[max(r, c)] + 2 * min(r, c) + (r < c)
 
 
+@inline
 def strength(w: Work, slot: int, k: int) -> float:
     """The derivative of f through coupling k, in the evaluation that the slot holds."""
     coupling = w.newton.coupling[k]
     value = w.field.derivative(slot, coupling[ENTRY])
     if coupling[TIME_ENTRY] != DIRECT:
-        j = coupling[Z_ROW] - 1
-        piece = w.lookups.read[slot, j]
-        weights = reading_rate(w, j, piece, position(w.mesh, piece, w.lookups.at[slot, j]))
-        slope = 0.0
-        for term in range(TERMS):
-            slope += weights[term] * w.mesh.coef[piece, term, coupling[Z_COLUMN]]
+        slope = slope_read(w, slot, coupling[Z_ROW] - 1, coupling[Z_COLUMN])
         value *= slope * w.field.derivative(slot, coupling[TIME_ENTRY])
     return value if math.isfinite(value) else 0.0  # as for √x at 0, which the iteration must bear
+
+
+def slope_read(w: Work, slot: int, j: int, column: int) -> float:
+    """The derivative in α_j of one value that lookup j read."""
+    piece = w.lookups.read[slot, j]
+    weights = reading_rate(w, j, piece, position(w.mesh, piece, w.lookups.at[slot, j]))
+    slope = 0.0
+    for term in range(TERMS):
+        slope += weights[term] * w.mesh.coef[piece, term, column]
+    return slope
 
 
 @inline
@@ -81,33 +87,33 @@ def factor_matrix(w: Work, n: int, slot: int, transposed: bool) -> None:
     h = w.mesh.width[n]
     for number in range(newton.blocks.size):
         newton.blocks.flat[number] = 0.0
-    for i in range(1, TERMS):
-        for r in range(w.rows.states):
-            add_to_row(newton, r, r, i, h, rates(w.mesh, n, NODES[i]), transposed)
-        for k in range(len(newton.coupling)):
+    for r in range(w.rows.states):
+        block = newton.blocks[at(newton, r, r)]
+        for i in range(1, TERMS):
+            add_to_row(block, i, h, rates(w.mesh, n, NODES[i]), transposed)
+    for k in range(len(newton.coupling)):
+        r = newton.coupling[k, READER]
+        c = newton.coupling[k, READ]
+        block = newton.blocks[at(newton, c, r) if transposed else at(newton, r, c)]
+        for i in range(1, TERMS):
             weights = powers(NODES[i])
             if is_delayed(w, k):
                 j = newton.coupling[k, Z_ROW] - 1
                 if w.lookups.read[slot + i, j] != n:
                     continue
                 weights = reading(w, j, n, position(w.mesh, n, w.lookups.at[slot + i, j]))
-            r = newton.coupling[k, READER]
-            c = newton.coupling[k, READ]
-            add_to_row(newton, r, c, i, -h * strength(w, slot + i, k), weights, transposed)
+            add_to_row(block, i, -h * strength(w, slot + i, k), weights, transposed)
     eliminate(newton)
 
 
 @inline
-def add_to_row(
-    newton: Newton, r: int, c: int, i: int, factor: float, weights: Weights, transposed: bool
-) -> None:
-    """Add to node i's row of the block (r, c) the weights of u to u⁴, times a factor."""
-    if transposed:
-        for term in range(SIDE):
-            newton.blocks[at(newton, c, r), term, i - 1] += factor * weights[1 + term]
-    else:
-        for term in range(SIDE):
-            newton.blocks[at(newton, r, c), i - 1, term] += factor * weights[1 + term]
+def add_to_row(block: Floats, i: int, factor: float, weights: Weights, transposed: bool) -> None:
+    """Add to node i's row of a block the weights of u to u⁴, times a factor."""
+    for term in range(SIDE):
+        if transposed:
+            block[term, i - 1] += factor * weights[1 + term]
+        else:
+            block[i - 1, term] += factor * weights[1 + term]
 
 
 def eliminate(newton: Newton) -> None:

@@ -11,11 +11,24 @@ from typing import Any
 from unittest import mock
 
 import numba
+from llvmlite import ir
 from llvmlite.binding import Linkage
 from numba.core import event
 from numba.core.codegen import CodeLibrary, JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.cpython import slicing
+
+
+def _expect_short_loops(module: ir.Module) -> None:
+    """Keep LLVM from unrolling loops of unknown length. Most are over just a few states."""
+    option = module.add_metadata(["llvm.loop.unroll.runtime.disable"])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, option  # LLVM's description of a loop starts with itself
+    for function in module.functions:
+        for block in function.blocks:
+            if block.terminator.opname == "br":
+                block.terminator.set_metadata("llvm.loop", loop)
 
 
 class Callee(JITCodeLibrary):
@@ -25,6 +38,11 @@ class Callee(JITCodeLibrary):
     def codegen(self) -> Any:
         """Numba would point the machine code at its Python environment, but there is none."""
         return mock.Mock(wraps=self._codegen, set_env=mock.Mock())
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        if not numba.config.LOOP_VECTORIZE:
+            _expect_short_loops(module)
+        super().add_ir_module(module)
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -88,6 +106,9 @@ def as_one_unit(entry: str, what: str, vector_loops: bool = False) -> Iterator[N
     """Make machine code only for the function whose qualified name is `entry`.
 
     The user is told `what` it is. Vector loops are slow to compile, and repay only long rows.
+
+    The unit must use no negative index. Allowing for them would add a tenth to its time, and
+    NUMBA_BOUNDSCHECK=1 reports any that it has.
     """
     codegen = cpu_target.target_context.codegen()
 
@@ -98,6 +119,7 @@ def as_one_unit(entry: str, what: str, vector_loops: bool = False) -> Iterator[N
         global_compiler_lock,
         mock.patch.object(codegen, "create_library", create_library),
         mock.patch.object(numba.config, "LOOP_VECTORIZE", int(vector_loops)),
+        mock.patch.object(slicing, "fix_index", lambda builder, index, size: index),
         event.install_listener("numba:compile", Announcer(what)),
     ):
         yield

@@ -61,16 +61,23 @@ def _load(context: Any, builder: Any, struct: StructType, pointer: Any, name: st
         return _address(builder, struct, pointer, name)
     if not isinstance(kind, types.Array):
         return read(kind, 0)
+
+    def fixed(kind: types.Type, word: int) -> Any:
+        """Only Python replaces an array, so compiled code may remember its address and shape."""
+        value = read(kind, word)
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return value
+
     declared = _STRUCTS[struct.name].members[name].shape
     shape = [  # LLVM makes good use of a length that is known
-        cgutils.intp_t(length) if isinstance(length, int) and length else read(types.int64, word)
+        cgutils.intp_t(length) if isinstance(length, int) and length else fixed(types.int64, word)
         for word, length in enumerate(declared, start=1)
     ]
     strides = [cgutils.intp_t(WORD)]
     for length in shape[:0:-1]:
         strides.insert(0, builder.mul(strides[0], length))
     members = {
-        "data": read(types.CPointer(kind.dtype), 0),
+        "data": fixed(types.CPointer(kind.dtype), 0),
         "nitems": functools.reduce(builder.mul, shape),
         "itemsize": cgutils.intp_t(WORD),
         "shape": cgutils.pack_array(builder, shape),
