@@ -154,16 +154,28 @@ def solve_matrix(w: Work, bank: Bank) -> None:
 
 
 @inline
-def row_times(a: Floats, i: int, v: Weights) -> float:
-    """Row i of a block, times a vector."""
-    return (a[i, 0] * v[0] + a[i, 1] * v[1]) + (a[i, 2] * v[2] + a[i, 3] * v[3])
+def dot(u: Weights, v: Weights) -> float:
+    """The product of a block's row and a column."""
+    return (u[0] * v[0] + u[1] * v[1]) + (u[2] * v[2] + u[3] * v[3])
+
+
+@inline
+def row_of(a: Floats, i: int) -> Weights:
+    """Row i of a block. A copy can stay in the processor while others are written."""
+    return (a[i, 0], a[i, 1], a[i, 2], a[i, 3])
+
+
+@inline
+def column_of(a: Floats, j: int) -> Weights:
+    """The same for column j."""
+    return (a[0, j], a[1, j], a[2, j], a[3, j])
 
 
 @inline
 def image(a: Floats, bank: Bank, column: int) -> Weights:
     """A block, times rows 1 to 4 of a column."""
     v = (bank[1, column], bank[2, column], bank[3, column], bank[4, column])
-    return (row_times(a, 0, v), row_times(a, 1, v), row_times(a, 2, v), row_times(a, 3, v))
+    return (dot(row_of(a, 0), v), dot(row_of(a, 1), v), dot(row_of(a, 2), v), dot(row_of(a, 3), v))
 
 
 @inline
@@ -176,10 +188,11 @@ def subtract_image(bank: Bank, target: int, a: Floats, column: int) -> None:
 
 def subtract_product(out: Floats, a: Floats, b: Floats) -> None:
     """out -= a b, for blocks."""
-    for j in range(SIDE):
-        v = (b[0, j], b[1, j], b[2, j], b[3, j])
-        for i in range(SIDE):
-            out[i, j] -= row_times(a, i, v)
+    columns = (column_of(b, 0), column_of(b, 1), column_of(b, 2), column_of(b, 3))
+    for i in range(SIDE):
+        row = row_of(a, i)
+        for j in range(SIDE):
+            out[i, j] -= dot(row, columns[j])
 
 
 def invert(a: Floats) -> None:
