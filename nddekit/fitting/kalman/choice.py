@@ -1,6 +1,6 @@
 """Where is the noise? The contest between least squares and the filter."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -228,7 +228,7 @@ class Contest:
 
         starts = pool.z[:2]
         if left < GOOD_FIT and not plain.slow:  # a cheap look nearby may settle it
-            near = self.nearby(replace(self.pose(self.logged()[0]), pilot=0), starts[:1])
+            near = self.nearby(replace(self.pose(next(self.logged())), pilot=0), starts[:1])
             needed = min(self.lead(plain, left), 0)
             if len(near.pool.z) and plain.deviance - self.deviance(near) < needed:
                 return nothing
@@ -290,19 +290,23 @@ class Contest:
             return float(np.sum(shocks**2 + np.log(variances)))
         return float(np.sum(1 + np.log(variances * np.mean(clipped(shocks) ** 2))))
 
-    def logged(self) -> list[np.ndarray]:
+    def logged(self) -> Iterator[np.ndarray]:
         """The ways in which the noise may act: added to the states, or multiplying them.
 
         The likelier comes first, going by the scale that the user chose.
         """
         setup = self.plain.setup
-        positive = positive_states(setup)
-        y = np.concatenate([record.y for record in setup.records])
+        added = np.zeros(len(setup.equation.states), bool)
         multiplies = setup.scale.name != "linear" or isinstance(self.plain, CountNoise)
-        if not positive.any() or (not multiplies and np.nanmin(y) < 0):
-            return [np.zeros_like(positive)]
-        ways = [np.zeros_like(positive), positive]
-        return ways[::-1] if multiplies else ways
+        if not multiplies:
+            yield added
+            if any(np.any(record.y < 0) for record in setup.records):
+                return
+        positive = positive_states(setup)
+        if positive.any():
+            yield positive
+        if multiplies:
+            yield added
 
     def pose(self, logged: np.ndarray) -> FilteredNoise:
         counts = None

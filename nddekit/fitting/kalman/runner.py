@@ -34,7 +34,7 @@ _DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:
 
 @functools.cache
 def _dispatcher() -> Any:
-    recursion.run.__qualname__ = f"run_{_DIGEST}"
+    recursion.run.__qualname__ = f"run_{_DIGEST}_{numba.config.BOUNDSCHECK or 0}"
     return cached(recursion.run, None, nogil=True)
 
 
