@@ -172,6 +172,23 @@ def test_every_listed_function_with_its_gradient(name, gradient):
     assert [model.a.grad, c.grad] == approx([0.5 * slope, 1 + 0.8 * slope], rel=1e-7, abs=1e-9)
 
 
+@nk.equation
+def raised(t, x, n=2.0):
+    return x(t - 2) ** n
+
+
+@pytest.mark.parametrize("n", [-2, 0, 0.5, 1, 2, 7, 7 + 1e-9, 10, 64, 65])
+def test_an_exponent_that_is_a_parameter_may_be_whole_or_not(n):
+    model = raised(n=n)
+    c = torch.tensor([1.1], dtype=torch.float64, requires_grad=True)
+    x = nk.solve(model, c, [0, 1]).x[-1]
+    x.backward()
+    exact = [1.1 + 1.1**n, 1 + n * 1.1 ** (n - 1), 1.1**n * math.log(1.1)]
+    assert [x.item(), c.grad.item(), model.n.grad.item()] == approx(exact, rel=1e-12)
+    if n == int(n):
+        assert end(model, -1.1) == approx(-1.1 + (-1.1) ** n, rel=1e-12)
+
+
 @pytest.mark.parametrize(
     ("typed", "usual"),
     [

@@ -11,16 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 import llvmlite.binding as llvm
 import sympy
 
-from .listing import Listing
+from .listing import LONGEST_PRODUCT, Listing
 from .rewriting import SMOOTH
 
 LONG = 3000  # lines, past which optimising takes longer than it saves in a few solves
 
 # The functions of C's mathematical library, by their operations.
-_LIBRARY = {name: name for name in (*SMOOTH, "floor")} | {
+_LIBRARY = {name: name for name in (*SMOOTH, "floor", "pow")} | {
     "gamma": "tgamma",
     "loggamma": "lgamma",
-    "Power": "pow",
     "sqrt": "llvm.sqrt.f64",
     "abs": "llvm.fabs.f64",
 }
@@ -34,6 +33,7 @@ _TEMPLATES = {
     "add": ["{r} = fadd double {0}, {1}"],
     "mul": ["{r} = fmul double {0}, {1}"],
     "div": ["{r} = fdiv double {0}, {1}"],
+    "Power": ["{r} = call double @power(double {0}, double {1})"],
     "step": ["{r}.on = fcmp ogt double {0}, 0.0", "{r} = uitofp i1 {r}.on to double"],
     "select": [
         "{r}.on = fcmp ogt double {0}, 0.5",
@@ -70,6 +70,37 @@ end:
   ret void
 }"""
 SHORTEST_RUN = 8  # stores of one value that are worth a call to fill
+
+# xⁿ. A parameter such as Hill's exponent is often a whole number, and then squaring is far quicker.
+_POWER = f"""
+define internal double @power(double %x, double %n) {{
+begin:
+  %positive = fcmp ogt double %n, 0.0
+  %small = fcmp ole double %n, {LONGEST_PRODUCT}.0
+  %in_range = and i1 %positive, %small
+  %safe = select i1 %in_range, double %n, double 1.0
+  %count = fptosi double %safe to i64
+  %rounded = sitofp i64 %count to double
+  %whole = fcmp oeq double %rounded, %n
+  br i1 %whole, label %loop, label %general
+loop:
+  %bits = phi i64 [%count, %begin], [%higher, %loop]
+  %square = phi double [%x, %begin], [%squared, %loop]
+  %product = phi double [1.0, %begin], [%result, %loop]
+  %odd = trunc i64 %bits to i1
+  %factor = select i1 %odd, double %square, double 1.0
+  %result = fmul double %product, %factor
+  %squared = fmul double %square, %square
+  %higher = lshr i64 %bits, 1
+  %more = icmp ne i64 %higher, 0
+  br i1 %more, label %loop, label %end
+end:
+  ret double %result
+general:
+  %value = call double @pow(double %x, double %n)
+  ret double %value
+}}"""
+_HELPERS = {"@fill": _FILL, "@power": _POWER}
 
 Reader = Callable[[str, sympy.Symbol], Iterable[str]]
 
@@ -147,7 +178,7 @@ class MachineCode:
     def __init__(self, arguments: str, body: list[str]) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        helpers = [_FILL] if any("@fill" in line for line in body) else []
+        helpers = [code for name, code in _HELPERS.items() if any(name in line for line in body)]
         lines = [*_DECLARATIONS, *helpers, f"define void @run({arguments}) {{", *body, "}"]
         module = llvm.parse_assembly("\n".join(lines))
         effort = 2 if len(body) < LONG else 0
