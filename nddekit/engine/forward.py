@@ -80,6 +80,7 @@ def begin(w: Work) -> None:
     mesh.zoomed = 0
     mesh.resolution = resolution_at(mesh, mesh.start)
     mesh.last = mesh.end + (OVERSHOOT * mesh.resolution if w.jumps.wanted else 0.0)
+    mesh.marches += 1
     mesh.count = mesh.first
     mesh.time = mesh.start
     mesh.left[mesh.first] = mesh.start

@@ -54,6 +54,7 @@ class Mesh:
     first: int  # the piece of the first step
     count: int  # one past the last piece
     room: int  # for steps
+    marches: int  # how often the steps have been begun afresh
 
     left: Floats = sized("pieces")
     width: Floats = sized("pieces")

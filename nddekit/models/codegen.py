@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from nddekit.backends.compiled.driver import Program
-from nddekit.backends.compiled.integrals import Integral
+from nddekit.backends.compiled.integrals import Average, Integral
 from nddekit.engine.problem import Wiring
 
 from .gauges import find_gauges, root_gauges
+from .integrands import Convolution
 from .listing import Listing
 from .lowering import EVENT, INTEGRAL, PARAMETER_ROW, STAIRCASE, Lowered, T
 from .machine import Assembler, MachineCode, load
@@ -28,8 +29,8 @@ _ARGUMENTS = (
 def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Program:
     """One function whose job 0 is f and whose job 1 + j is α_j, each with its sparse Jacobian.
 
-    The next job gives the gauges' arguments, with no Jacobian, and each further one gives the
-    parameters of an integrand. An integrand is compiled with its equation's `sources`.
+    The next job gives the gauges' arguments, with no Jacobian, and further ones give what the
+    distributed delays depend on. An integrand is compiled with its equation's `sources`.
     """
     sources = sources or lowered.sources
     states = {place for place, (row, _) in lowered.places.items() if row != PARAMETER_ROW}
@@ -57,10 +58,18 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
     gauges = find_gauges(lowered) + roots
     add_job([gauge.argument for gauge in gauges], sloping=False)
     integrals = []
-    for row, integrand in lowered.integrands.items():
-        job = add_job(lowered.arguments_of(integrand))
-        program = compile_model(lowered.inner[row], sources)
-        integrals.append(Integral(row - 1, job, program, integrand.endless))
+    averages = []
+    for row, part in lowered.integrands.items():
+        if isinstance(part, Convolution):
+            job, _ = (add_job([argument]) for argument in lowered.arguments_of(part))
+            places = [lowered.place_of(term.at(sympy.S.Zero)) for term in part.terms]
+            source = sources.index(part.source)
+            columns = sorted({column for _, column in places})
+            averages.append(Average(row - 1, job, places[0][0] - 1, source, columns))
+        else:
+            job = add_job(lowered.arguments_of(part))
+            program = compile_model(lowered.inner[row], sources)
+            integrals.append(Integral(row - 1, job, program, part.endless))
     cases = " ".join(f"i64 {job}, label %job{job}" for job in range(len(jobs)))
     body = [f"switch i64 %job, label %end [{cases}]", "end:", "ret void"]
     body += [line for job in jobs for line in job]
@@ -74,6 +83,7 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
         gauge_kinds=[gauge.kind for gauge in gauges],
         integrals=integrals,
         root_gauges=len(roots),
+        averages=averages,
     )
 
 

@@ -12,6 +12,19 @@ from .tracing import Traced, symbol, symbols_in
 V = sympy.Symbol("the lag's variable", real=True)
 
 
+class Convolution:
+    """Gamma averages of one source's plain past, x(t - dead - s), that share a kernel.
+
+    They need no integrand. Each has its state's column of a row of z.
+    """
+
+    def __init__(self, first: GammaAverage, source: str) -> None:
+        self.first = first
+        self.source = source
+        self.terms: list[Distributed] = []
+        self.arguments = first.bounded_shape, first.mean
+
+
 class Integrand:
     """Terms that share a kernel, and so their nodes. Each has one column of a row of z.
 

@@ -14,9 +14,9 @@ from sympy.core.function import AppliedUndef
 
 from nddekit.engine.primitives import TINY
 
-from .distributed import Distributed
+from .distributed import Distributed, GammaAverage
 from .impulses import Event
-from .integrands import Integrand
+from .integrands import Convolution, Integrand
 from .neutral import Slope
 from .notation import as_written
 from .rewriting import CORNER, JUMP, Floor, Larger, Rewriter, Select, UnitStep
@@ -73,17 +73,21 @@ class Lowered(Rewriter):
         self.traced = traced
         self.lookups: list[Lookup] = []
         self.places: dict[sympy.Symbol, tuple[int, int]] = {}  # each symbol's row and column
-        self._rows: dict[tuple[str, sympy.Expr, bool], int] = {}
+        self._rows: dict[tuple[object, ...], int] = {}
         self._columns = {name: column for column, name in enumerate(traced.states)}
         variables = {traced.t: T}
         for column, name in enumerate(traced.parameters):
             variables[symbol(name)] = self._place(PARAMETER_ROW, column)
         super().__init__(traced.name, variables)
-        self.integrands: dict[int, Integrand] = {}  # by their rows
+        self.integrands: dict[int, Integrand | Convolution] = {}  # by their rows
         self.forcings: list[sympy.Expr] = []  # their functions of time, at each landmark
         self.rhs = [self.rewrite(part) for part in traced.rhs]
         self._add_landmarks()
-        self.inner = {row: _Inner(part.traced(traced)) for row, part in self.integrands.items()}
+        self.inner = {
+            row: _Inner(part.traced(traced))
+            for row, part in self.integrands.items()
+            if isinstance(part, Integrand)
+        }
         self._linear: set[str] = set()
         self.require_linear(EVENT)
         read = {lookup.source for part in [self, *self.inner.values()] for lookup in part.lookups}
@@ -154,6 +158,10 @@ class Lowered(Rewriter):
             return self._place(self._row(EVENT, self.rewrite(e.args[0]), e), 0)
         if isinstance(e, Slope):
             return self._slope(e)
+        if isinstance(e, GammaAverage) and (calls := e.plain_pasts(self.traced.t)):
+            if e.body in calls:
+                return self._convolution(e)
+            return self.rewrite(e.body.xreplace({x: e.func(x, *e.args[1:]) for x in calls}))
         if isinstance(e, Distributed):
             return self.rewrite(e.factor) * self._integral(e)
         if forms := _over_common_denominator(e):
@@ -174,20 +182,36 @@ class Lowered(Rewriter):
         alone.add(term)
         needed = [self.places.get(s, (0,))[0] for s in symbols_in(self.arguments_of(alone))]
         for row, shared in self.integrands.items():
+            if not isinstance(shared, Integrand):
+                continue
             alike = shared.endless == alone.endless and shared.first.args[2:] == term.args[2:]
             if alike and row > max(needed, default=0) and len(shared.terms) < len(self._columns):
                 shared.add(term)
                 return self._place(row, len(shared.terms) - 1)
+        return self._place(self._add_kernel(alone), 0)
+
+    def _convolution(self, term: GammaAverage) -> sympy.Symbol:
+        """The term's average. Those with one source, dead time and kernel share a row."""
+        source = STATE if term.body.name in self._columns else term.body.name
+        key = source, _expanded(term.at(sympy.S.Zero).args[0]), *term.args[2:]
+        if key not in self._rows:
+            alone = Convolution(term, source)
+            self.arguments_of(alone)  # whose lookups must come first
+            self._rows[key] = self._add_kernel(alone)
+        self.integrands[self._rows[key]].terms.append(term)
+        return self._place(self._rows[key], self._columns.get(term.body.name, 0))
+
+    def _add_kernel(self, part: Integrand | Convolution) -> int:
         if len(self.integrands) == MAX_KERNELS:
             raise ValueError(
                 f"{self.name} has over {MAX_KERNELS} different kernels, each compiled apart. "
                 "Let several terms share one, or give those with a whole shape a chain of states."
             )
-        row = self._append(Lookup(INTEGRAL, T, False, term))
-        self.integrands[row] = alone
-        return self._place(row, 0)
+        row = self._append(Lookup(INTEGRAL, T, False, part.first))
+        self.integrands[row] = part
+        return row
 
-    def arguments_of(self, integrand: Integrand) -> sympy.Tuple:
+    def arguments_of(self, integrand: Integrand | Convolution) -> sympy.Tuple:
         """The values of an integrand's parameters."""
         return sympy.Tuple(*map(self.rewrite, integrand.arguments))
 
@@ -206,10 +230,11 @@ class Lowered(Rewriter):
         """Refuse an equation whose rates are not linear in the impulses of this source."""
         if source in self._linear:
             return
-        for row, inner in self.inner.items():
-            if any(lookup.source == source for lookup in inner.lookups):
+        for row, part in self.integrands.items():
+            readers = [part] if isinstance(part, Convolution) else self.inner[row].lookups
+            if any(reader.source == source for reader in readers):
                 raise ValueError(
-                    f"{self.integrands[row].first} averages the impulses of {source}. Let them "
+                    f"{part.first} averages the impulses of {source}. Let them "
                     "feed a state of their own, and average that state."
                 )
         inside = [lookup.time for lookup in self.lookups]

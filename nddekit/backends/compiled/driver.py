@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import threading
 import weakref
 from collections import defaultdict
@@ -22,9 +21,10 @@ from nddekit.engine.settings import Settings
 from nddekit.engine.tolerance import limits_of
 from nddekit.engine.work import MEMORY, sizes
 
-from .integrals import Integral, IntegralWork, nest
+from .integrals import Average, AverageSpace, Integral, nest
+from .integrals.records import IntegralWork
 from .jobs import COLUMNS, DIFFERENTIATE, SOLVE, Gradients
-from .memory import WORD, Memory, array_shapes
+from .memory import Memory, bytes_of
 from .sparsity import Sparsity, plan_sparsity
 
 SMALL_MEMORY = 8e6  # bytes: a solve that fits is brief enough to run on the calling thread
@@ -76,6 +76,7 @@ class Program:
     gauge_kinds: list[int]
     integrals: list[Integral]
     root_gauges: int = 0  # the last of the gauges, which only derivatives need
+    averages: list[Average] = field(default_factory=list)
     idle: dict[tuple[str, int, bool], list["Workspace"]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -107,7 +108,11 @@ class Workspace(Memory):
                 "blocks": sparsity.blocks,
             }
 
-        room = max(int(memory / (_bytes(all_sizes(2)) - _bytes(all_sizes(1)))), LEAST_ROOM)
+        def all_bytes(pieces: int) -> int:
+            named = all_sizes(pieces)
+            return bytes_of(named) + sum(average.bytes(named) for average in program.averages)
+
+        room = max(int(memory / (all_bytes(2) - all_bytes(1))), LEAST_ROOM)
         pieces = given + lookups + room + 4
         super().__init__(all_sizes(pieces))
         self.program = weakref.proxy(program)
@@ -149,6 +154,7 @@ class Workspace(Memory):
             nest(self, integral, _IntegrandSpace(integral.program, method, lanes, False, 0, 0))
             for integral in program.integrals
         ]
+        self.nested += [AverageSpace(self, one, all_sizes(pieces)) for one in program.averages]
 
     def jump_times(self, events_only: bool) -> np.ndarray:
         """When the last solve's jumps happened; see `engine.jumps`."""
@@ -180,10 +186,6 @@ class Workspace(Memory):
 
 class _IntegrandSpace(Workspace):
     record = IntegralWork
-
-
-def _bytes(all_sizes: dict[str, int]) -> int:
-    return WORD * sum(math.prod(shape) for _, shape in array_shapes(all_sizes).values())
 
 
 @dataclass

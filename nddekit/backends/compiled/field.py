@@ -205,11 +205,11 @@ def seed_shift(field: ModelField, k: int, lam: float) -> None:
 def integrate(
     field: ModelField, j: int, slot: int, n: int, newest: int, t: float, side: float
 ) -> None:
-    call_routine(field.quadrature, (field.integrals[j], 0, slot, n, newest, t, side))
+    call_routine(field.integrals[j, 0], (field.integrals[j, 1], 0, slot, n, newest, t, side))
 
 
 def unintegrate(field: ModelField, j: int, slot: int) -> None:
-    call_routine(field.quadrature, (field.integrals[j], 1, slot, 0, 0, 0.0, 0.0))
+    call_routine(field.integrals[j, 0], (field.integrals[j, 1], 1, slot, 0, 0, 0.0, 0.0))
 
 
 def switch(field: ModelField, n: int) -> None:

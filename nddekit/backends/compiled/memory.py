@@ -6,6 +6,7 @@ pointer makes the engine several times quicker both to compile and to run. Pytho
 
 import ctypes
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -41,8 +42,7 @@ class ModelField(Field):
     shifts: Floats = sized("pieces", "any lanes")  # of the jumps; in a sweep, their λ
     job_start: Ints = sized("jobs")  # where the entries of each begin
     entries: Ints = sized("nonzeros", 3)  # the output; the row of z, or -1 for p; and the column
-    quadrature: int  # the address of `integrals.quadrature.run`, if the model needs it
-    integrals: Ints = sized("lookups")  # and that of each one's own work
+    integrals: Ints = sized("lookups", 2)  # the addresses of each one's routine and of its work
 
 
 class CompiledWork(Work):
@@ -90,6 +90,11 @@ def array_shapes(
         for name, kind in struct.members.items()
         if isinstance(kind, ArrayMember)
     }
+
+
+def bytes_of(sizes: Mapping[str, int], record: type = CompiledWork) -> int:
+    """What a record's arrays take."""
+    return WORD * sum(math.prod(shape) for _, shape in array_shapes(sizes, record).values())
 
 
 class Memory:

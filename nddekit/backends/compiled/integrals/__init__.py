@@ -1,27 +1,32 @@
 """Distributed delays. Only an equation that has one comes here, or waits for this to compile.
 
-A distributed delay is a lookup whose value is an integral over the past, ∫ g(v) dv. The integrand g
-is a model in its own right. Its "time" is v, its lookups read the solve's own pieces, and its
-parameters are all that it takes from the equation: t, x(t), the kernel's mean and so on.
-This file gives it memory, and `quadrature` does the rest.
+A distributed delay is a lookup whose value is an integral over the past. There are two methods:
+
+`convolution` takes a gamma kernel's average of a state or an input itself. It sums up each stretch
+of the past once, so it is quick, and its cost hardly grows with the steps that the kernel covers.
+
+`quadrature` takes any other, as ∫ g(v) dv. The integrand g is a model in its own right. Its "time"
+is v, its lookups read the solve's own pieces, and its parameters are all that it takes from the
+equation: t, x(t), the kernel's mean and so on.
+
+This file gives them memory.
 """
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nddekit.engine.primitives import Bank, Floats, Ints, sized
-
-from ..memory import CompiledWork, Memory
+from ..memory import Memory, bytes_of
+from .records import NOTES, ConvolutionWork
 
 TAIL_SLACK = 10.0  # a gamma kernel is cut where a bound on its tail is rtol over this
-NOTES = 4  # numbers that are kept of an evaluation, besides the integrand's parameters
 
 
 class Integral(NamedTuple):
-    """One of a model's distributed delays."""
+    """A distributed delay for the quadrature."""
 
     lookup: int
     job: int  # of the model's function, which gives the integrand's parameters
@@ -29,41 +34,51 @@ class Integral(NamedTuple):
     endless: bool  # whether v is log(lag / mean) of a gamma kernel, and not in [0, 1]
 
 
-class Quadrature:
-    """One evaluation of an integral."""
+class Average(NamedTuple):
+    """A distributed delay that is a convolution. See `Convolution` and `Cells` for the members."""
 
-    solve: int  # the address of the solve's work
     lookup: int
     job: int
-    endless: int  # the first parameter is then the kernel's shape
-    kept: Floats = sized(0, 0)  # for each slot of the solve: its notes, and the parameters
+    landmark: int
+    source: int
+    columns: list[int]
 
-    backward: int
-    n: int  # these three are the arguments of `look_up`
-    newest: int
-    side: float
-    tilt: float  # what `side` is at the present node
-    opening: float  # the length of the step, if this is its first stage, and else 0
-    switching: int  # whether the integrand has a switch
-    tolerance: float
-    oldest: float  # the earliest time that was read beyond its source
+    def sizes(self, solve: Mapping[str, int]) -> dict[str, int]:
+        """The sizes that its records name, from those of the solve."""
+        columns = len(self.columns)
+        return {
+            **solve,
+            "columns": columns,
+            "columns and mass": columns + 1,
+            "entries": columns * solve["lanes"],
+            "entries and mass": columns * solve["lanes"] + 1,
+            "any entries": columns * solve["any lanes"],
+            "sweep entries": columns * 2,
+            "cells": 2 * solve["pieces"],
+            "swept cells": 2 * solve["swept pieces"],
+        }
 
-    node: Bank = sized(1, "row")  # the integrand at one v
-    leap: Bank = sized(1, "row")  # its jump at a breakpoint, over the speed of the lookup
-    panel: Bank = sized(1, "row")  # the integral over one panel
-    misfit: Floats = sized("states")  # that, less the integral by the coarser rule
-    magnitude: Floats = sized("states")  # the integral of |g| over the panel
-    slope: Floats = sized("states")  # how g changes as the past is shifted; see `watch_slope`
-    slope_misfit: Floats = sized("states")
-    slope_magnitude: Floats = sized("states")
-    gathered: Floats = sized("states")  # the magnitude of the panels before it
-    scale: Floats = sized("states")  # against which a panel's error is judged
-    passed: Ints = sized("lookups")  # the piece or segment that each was in at the node before
-    stray: float  # a node at which some lookup was outside its segment, or NaN
+    def bytes(self, solve: Mapping[str, int]) -> int:
+        """Of its memory."""
+        return bytes_of(self.sizes(solve), ConvolutionWork)
 
 
-class IntegralWork(CompiledWork):
-    quadrature: Quadrature
+class AverageSpace(Memory):
+    """The memory of a convolution, which tells the solve where to find it."""
+
+    record = ConvolutionWork
+
+    def __init__(self, solve: Memory, average: Average, sizes: Mapping[str, int]) -> None:
+        super().__init__(average.sizes(sizes))
+        lanes = sizes["states"] * np.arange(sizes["any lanes"])
+        self.write("cells", place=np.add.outer(lanes, average.columns).ravel())
+        self.write("cells", columns=len(average.columns))
+        self.write("cells", landmark=average.landmark, source=average.source)
+        self.write("convolution", solve=solve.address, lookup=average.lookup, job=average.job)
+        solve.arrays["field", "integrals"][average.lookup] = (
+            compiled_convolution().address,
+            self.address,
+        )
 
 
 def gamma_spread(shape: Any, rtol: float) -> Any:
@@ -76,11 +91,21 @@ def gamma_spread(shape: Any, rtol: float) -> Any:
 
 
 @functools.cache
-def routine() -> Any:
-    """The compiled quadrature."""
-    from .quadrature import compile_quadrature
+def compiled_quadrature() -> Any:
+    """`quadrature.run` as a C function."""
+    from .quadrature import run
+    from .routines import compile_routine
 
-    return compile_quadrature()
+    return compile_routine(run, "its integrals")
+
+
+@functools.cache
+def compiled_convolution() -> Any:
+    """`convolution.convolve` as a C function."""
+    from .convolution import convolve
+    from .routines import compile_routine
+
+    return compile_routine(convolve, "its gamma kernels")
 
 
 def nest(solve: Memory, integral: Integral, own: Memory) -> Memory:
@@ -93,6 +118,5 @@ def nest(solve: Memory, integral: Integral, own: Memory) -> Memory:
     own.write("quadrature", solve=solve.address, lookup=integral.lookup, job=integral.job)
     own.write("quadrature", endless=integral.endless)
     own.write("quadrature", switching=not all(integral.program.wiring.causal))
-    solve.write("field", quadrature=routine().address)
-    solve.arrays["field", "integrals"][integral.lookup] = own.address
+    solve.arrays["field", "integrals"][integral.lookup] = compiled_quadrature().address, own.address
     return own

@@ -8,14 +8,13 @@ from nddekit.engine.lookups import (
 )
 from nddekit.engine.mesh import NO_JUMP
 from nddekit.engine.outcome import NO_LOOKUP
-from nddekit.engine.primitives import FIRST_SLOT
 
 from ..jit import inlined, shared
 from ..memory import CompiledWork
-from . import IntegralWork
 from .panels import SLOT, evaluate, settle_at, strays, take_node
+from .records import IntegralWork
+from .routines import is_stage, rtol_of
 
-FIXED_STEP_RTOL = 1e-7  # since fixed steps have none
 NARROWEST = 1e-12  # of v, or else
 NARROWEST_AT_ZERO = 1e-100
 SPEED_SHIFT = 1e-5  # in v, for the difference that gives dα/dv
@@ -158,18 +157,6 @@ def pole_share(w: CompiledWork, q: IntegralWork, v: float) -> float:
     for i in range(1, method.stages):
         missing -= method.b[1 + i] * method.c[i] ** (shape - 1)
     return missing / method.b[1] * (lag / quadrature.opening) ** (1 - shape)
-
-
-@inlined
-def rtol_of(w: CompiledWork) -> float:
-    """The solve's tolerance, or what stands in for it."""
-    return w.options.rtol if w.method.adaptive else FIXED_STEP_RTOL
-
-
-@inlined
-def is_stage(w: CompiledWork, slot: int) -> bool:
-    """Whether an evaluation belongs to a step."""
-    return FIRST_SLOT <= slot < w.jumps.first_slot
 
 
 @shared

@@ -18,7 +18,7 @@ from nddekit.engine.resolution import TRANSITION, gauge_crowding, reset_gauges, 
 
 from ..jit import inlined, shared
 from ..memory import CompiledWork
-from . import IntegralWork
+from .records import IntegralWork
 
 # Kronrod's 15 nodes in [-1, 1], from the outermost to the middle. Each has its weight, and its
 # weight in Gauss's rule of 7.

@@ -10,37 +10,29 @@ Throughout, `w` is the solve's work and `q` is the integrand's.
 """
 
 import math
-from typing import Any
-
-import numba
-from numba import types
 
 from nddekit.engine.lookups import (
     AT_START,
 )
-from nddekit.engine.outcome import NO_LOOKUP, OUTSIDE, fail
+from nddekit.engine.outcome import NO_LOOKUP
 
 from ..field import _pull, _push, _run
-from ..jit import JIT, inlined, shared
-from ..kernel import compiling
+from ..jit import inlined, shared
 from ..memory import CompiledWork
 from ..numba_internals import reader_of, work_at
-from . import NOTES, IntegralWork, gamma_spread
-from .crossings import bracket, cross, is_stage, lean, narrowest, rtol_of, switch_lean
+from . import gamma_spread
+from .crossings import bracket, cross, lean, narrowest, switch_lean
 from .panels import SLOT, evaluate, settle_at, strays, take_panel, try_panel
-
-RTOL_SHARE = 0.1  # that an integral may take
-FINEST = 1e-14  # of the tolerances
+from .records import NOTES, IntegralWork
+from .routines import FINEST, LONGER_TAIL, RTOL_SHARE, is_stage, report_reach, rtol_of
 
 FIRST_WIDTH = 5.0
 STRETCH = 1.2  # a panel may be this much wider than planned, if it then reaches the end
 ROOMY = 0.7  # a panel with less crowding than this is followed by one twice as wide
 MOST_PANELS = 200_000  # tries, after which the integral is NaN
-LONGER_TAIL = 1.5  # a kernel's range grows by this factor while the body makes up for its tail
 MOST_LENGTHENINGS = 20
 
 integral_at = reader_of(IntegralWork)
-shared(gamma_spread)
 
 
 @shared
@@ -187,16 +179,10 @@ def unbegin(w: CompiledWork, q: IntegralWork, slot: int) -> None:
 @shared
 def report(w: CompiledWork, q: IntegralWork, t: float) -> None:
     """Tell the solve if the integral looked into the present step, or beyond the history."""
-    j = q.quadrature.lookup
     if q.step.overlaps:
         w.step.overlaps = 1
-    if q.quadrature.oldest == math.inf:
-        return
-    w.lookups.lag[j] = t - q.quadrature.oldest
-    if w.lookups.any_varying:  # it may be the fault of a step that is yet to be rejected
-        w.lookups.outside = j
-    else:
-        fail(w, OUTSIDE, j)
+    if q.quadrature.oldest < math.inf:
+        report_reach(w, q.quadrature.lookup, t - q.quadrature.oldest)
 
 
 def run(address: int, backward: int, slot: int, n: int, newest: int, t: float, side: float) -> None:
@@ -221,10 +207,3 @@ def run(address: int, backward: int, slot: int, n: int, newest: int, t: float, s
         report(w, q, t)
     else:
         w.rows.put(w.step.z, 1 + quadrature.lookup, math.nan, quadrature.node, 0)
-
-
-def compile_quadrature() -> Any:
-    """`run` as a C function, compiled or loaded from Numba's cache on disk."""
-    signature = types.void(*[types.int64] * 5, types.float64, types.float64)
-    with compiling(run, "its integrals"):
-        return numba.cfunc(signature, cache=True, **JIT)(run)

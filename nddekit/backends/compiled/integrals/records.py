@@ -1,0 +1,120 @@
+"""The memory of the two methods. It is declared apart from them, as they import Numba."""
+
+from nddekit.engine.mesh import TERMS
+from nddekit.engine.primitives import Bank, Floats, Ints, sized
+
+from ..memory import CompiledWork
+
+NOTES = 4  # numbers that the quadrature keeps of an evaluation, besides the integrand's parameters
+
+ORDER = 20  # the terms of a gamma kernel's Taylor series, and so the moments of a cell
+VALUE, BY_SHAPE, BY_MEAN, PARTS = range(4)  # a kernel and its derivatives
+LEAP = TERMS  # the term of a polynomial that stands for the movement of a jump at its start
+# What is kept of one evaluation of a convolution
+MARCH, STEP, FRACTION, WIDTH, HEAD, SHAPE, MEAN, NEWEST, HORIZON, MASS, KEPT = range(11)
+
+
+class Quadrature:
+    """One evaluation of an integral."""
+
+    solve: int  # the address of the solve's work
+    lookup: int
+    job: int
+    endless: int  # the first parameter is then the kernel's shape
+    kept: Floats = sized(0, 0)  # for each slot of the solve: its notes, and the parameters
+
+    backward: int
+    n: int  # these three are the arguments of `look_up`
+    newest: int
+    side: float
+    tilt: float  # what `side` is at the present node
+    opening: float  # the length of the step, if this is its first stage, and else 0
+    switching: int  # whether the integrand has a switch
+    tolerance: float
+    oldest: float  # the earliest time that was read beyond its source
+
+    node: Bank = sized(1, "row")  # the integrand at one v
+    leap: Bank = sized(1, "row")  # its jump at a breakpoint, over the speed of the lookup
+    panel: Bank = sized(1, "row")  # the integral over one panel
+    misfit: Floats = sized("states")  # that, less the integral by the coarser rule
+    magnitude: Floats = sized("states")  # the integral of |g| over the panel
+    slope: Floats = sized("states")  # how g changes as the past is shifted; see `watch_slope`
+    slope_misfit: Floats = sized("states")
+    slope_magnitude: Floats = sized("states")
+    gathered: Floats = sized("states")  # the magnitude of the panels before it
+    scale: Floats = sized("states")  # against which a panel's error is judged
+    passed: Ints = sized("lookups")  # the piece or segment that each was in at the node before
+    stray: float  # a node at which some lookup was outside its segment, or NaN
+
+
+class IntegralWork(CompiledWork):
+    quadrature: Quadrature
+
+
+class GammaKernel:
+    """A gamma kernel, and its series about one lag; see `gamma`."""
+
+    shape: float
+    mean: float
+    parts: int  # how many of VALUE, BY_SHAPE and BY_MEAN are wanted
+    nearest: float  # the lag below which the kernel is negligible
+
+    rtol: float  # for which, with the shape, the next three were worked out
+    tolerance: float
+    spread: float
+    convergence: float  # the ratio by which the terms of a series must fall
+
+    series: Floats = sized(PARTS, ORDER)
+    weights: Floats = sized(PARTS, TERMS + 1)  # of a polynomial's terms
+
+
+class Cells:
+    """The moments of a source's past; see `cells`. An *entry* is one lane of a column."""
+
+    landmark: int  # the lookup that reads the source at the lag 0, or NO_LOOKUP for x(t)
+    source: int
+    columns: int
+    place: Ints = sized("any entries")  # where each entry stands in a row
+    first: int  # the source's first piece
+    march: int  # in which the cells were made
+    count: int  # of the pieces that they hold
+
+    moments: Floats = sized("cells", "entries", ORDER)
+    peak: Floats = sized("pieces", "columns")  # a bound on the source, up to the end of each piece
+    lam: Floats = sized("swept cells", "sweep entries", ORDER)
+    pending: Ints = sized("swept cells")  # whether a cell has λ to pass on
+
+    polynomial: Bank = sized(TERMS + 1, "row")  # of one piece
+    lam_polynomial: Bank = sized(TERMS + 1, "sweep row")
+    spare: Bank = sized(1, "row")
+    shifted: Floats = sized(ORDER)
+
+
+class Convolution:
+    """One evaluation of a convolution."""
+
+    solve: int  # the address of the solve's work
+    lookup: int
+    job: int  # of the model's function, which gives the shape. The next gives the mean
+
+    backward: int
+    start: float  # the source's time at the lag 0, at the start of the step
+    elapsed: float  # since then. They are kept apart, as a step may be as short as their rounding
+    width: float  # of the step
+    entering: int  # a piece whose jump reaches the lag 0 at the start of the step, or NO_PIECE
+    horizon: float  # the lag at which the tail was cut
+
+    # Sums over the past, for each part of the kernel. The last column is the kernel's own mass.
+    sums: Floats = sized("slots", PARTS, "entries and mass")
+    shelf: int  # the sums that are being added to
+    magnitude: Floats = sized("columns and mass")
+    lam: Floats = sized("sweep entries")
+
+    kept: Floats = sized("slots", KEPT)
+    slopes: Floats = sized("slots", PARTS, "columns")  # of the result
+
+
+class ConvolutionWork:
+    kernel: GammaKernel
+    cells: Cells
+    convolution: Convolution
