@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MOST_ROUNDS = 16
 BLURRED_ROUNDS = 2  # if rounding sets a limit anyway
-# A distributed delay reads every step in its kernel, so its cost grows with the square of their
+# A quadrature reads every step in its kernel, so its cost grows with the square of their
 # number. Its mesh is split no further once it has both grown by this factor and has so many steps.
 INTEGRAL_GROWTH, INTEGRAL_STEPS = 4, 800
 MOST_PARTS = 8  # that one round splits a step into

@@ -138,7 +138,12 @@ def untake_step(w: Work, n: int) -> bool:
     for _ in range(FEW_PASSES if may_give_up else MOST_PASSES):
         w.rows.discard(sweep.advanced, n)
         untake_stages(w, n)
-        if not (w.mesh.overlaps[n] and w.rows.largest(sweep.advanced[n], TERMS) > negligible):
+        if not w.mesh.overlaps[n]:
+            return True
+        if not w.rows.largest(sweep.advanced[n], TERMS) > negligible:
+            # Over many short steps such remainders add up. Most of one belongs to the step's start.
+            w.rows.add(sweep.lam, 0, 1.0, sweep.advanced[n], 0)
+            w.rows.discard(sweep.advanced, n)
             return True
         w.rows.product(sweep.lam_k, method.dense_t, sweep.advanced[n])
     return False

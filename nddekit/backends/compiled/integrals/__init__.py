@@ -49,7 +49,6 @@ class Average(NamedTuple):
         return {
             **solve,
             "columns": columns,
-            "columns and mass": columns + 1,
             "entries": columns * solve["lanes"],
             "entries and mass": columns * solve["lanes"] + 1,
             "any entries": columns * solve["any lanes"],

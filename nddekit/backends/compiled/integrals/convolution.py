@@ -95,7 +95,7 @@ def tail_is_heavy(w: CompiledWork, c: ConvolutionWork, piece: int, lag: float) -
     for i in range(c.cells.columns):
         if tail * peak_of(w, c.cells, piece, i) > c.convolution.magnitude[i]:
             return True
-    return tail > c.convolution.magnitude[-1]
+    return tail > c.convolution.magnitude[mass_entry(c)]
 
 
 @inlined
@@ -123,12 +123,18 @@ def take_cell(w: CompiledWork, c: ConvolutionWork, end: int, size: int) -> None:
                 cells.lam[cell, entry, n] += lam * series[VALUE, n]
         return
     for part in range(c.kernel.parts):
-        gather(c, part, -1, 2 * radius * series_moment(c.kernel, part, 0))
+        gather(c, part, mass_entry(c), 2 * radius * series_moment(c.kernel, part, 0))
         for entry in range(entries_of(c, part)):
             share = 0.0
             for n in range(ORDER):
                 share += series[part, n] * cells.moments[cell, entry, n]
             gather(c, part, entry, share)
+
+
+@inlined
+def mass_entry(c: ConvolutionWork) -> int:
+    """Where the sums have the kernel's own integral."""
+    return c.cells.moments.shape[1]
 
 
 @inlined
@@ -141,7 +147,7 @@ def entries_of(c: ConvolutionWork, part: int) -> int:
 def gather(c: ConvolutionWork, part: int, entry: int, share: float) -> None:
     """Add to one of the sums."""
     c.convolution.sums[c.convolution.shelf, part, entry] += share
-    if part == VALUE and entry < c.cells.columns:
+    if part == VALUE:
         c.convolution.magnitude[entry] += abs(share)
 
 
@@ -206,7 +212,7 @@ def take_polynomial(w: CompiledWork, c: ConvolutionWork, piece: int) -> None:
         return
     read_piece(w, cells, piece)
     for part in range(c.kernel.parts):
-        gather(c, part, -1, weights[part, 0])
+        gather(c, part, mass_entry(c), weights[part, 0])
         for entry in range(entries_of(c, part)):
             share = 0.0
             for term in range(LEAP + 1):
@@ -226,7 +232,9 @@ def resume(w: CompiledWork, c: ConvolutionWork, slot: int) -> None:
     convolution = c.convolution
     kept = convolution.kept[slot]
     n = int(kept[STEP])
-    set_kernel(c.kernel, kept[SHAPE], kept[MEAN], rtol_of(w))
+    set_kernel(
+        c.kernel, kept[SHAPE], kept[MEAN], rtol_of(w), w.jumps.wanted & w.field.differentiating
+    )
     convolution.width = kept[WIDTH]
     convolution.start = w.mesh.left[n] - dead_time(w, c)
     convolution.elapsed = kept[FRACTION] * kept[WIDTH]
@@ -308,13 +316,13 @@ def average(w: CompiledWork, c: ConvolutionWork, slot: int, repeated: bool) -> N
         take_all(w, c, slot, repeated)
     for part in range(c.kernel.parts):
         w.rows.add(sums, part, 1.0, convolution.sums[slot], part)
-    mass = sums[VALUE, -1]
+    mass = sums[VALUE, mass_entry(c)]
     convolution.kept[slot, MASS] = mass
     for entry in range(entries_of(c, VALUE)):
         w.step.z[row, cells.place[entry]] = sums[VALUE, entry] / mass
     for part in range(BY_SHAPE, c.kernel.parts):
         for i in range(cells.columns):
-            slope = sums[part, i] - sums[part, -1] * w.step.z[row, cells.place[i]]
+            slope = sums[part, i] - sums[part, mass_entry(c)] * w.step.z[row, cells.place[i]]
             convolution.slopes[slot, part, i] = slope / mass
         if w.field.carrying:
             lookup = unpack_slope(c, slot, part)

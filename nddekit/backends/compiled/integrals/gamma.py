@@ -27,19 +27,24 @@ BEND_RANGE = math.sqrt(2) * math.factorial(ORDER // 2) ** (1 / ORDER)
 NARROW = 3.0  # a kernel with less spread than this has no weight within reach of its pole
 LONGEST = 1e290
 COARSEST = 1e-4  # of the tolerances
+# When a dose comes later, so does the decay that follows it. In a fast state those two derivatives
+# are huge and nearly cancel, so a series is then held to this share of the tolerance.
+JUMP_SHARE = 1e-5
 SHRINKAGE = 0.85  # of a range that is too wide
 
 
 @inlined
-def set_kernel(kernel: GammaKernel, shape: float, mean: float, rtol: float) -> None:
+def set_kernel(kernel: GammaKernel, shape: float, mean: float, rtol: float, jumpy: int) -> None:
     """A large shape gets more digits, as the derivative in it is far smaller than its terms."""
-    if shape != kernel.shape or rtol != kernel.rtol:
+    if shape != kernel.shape or rtol != kernel.rtol or jumpy != kernel.jumpy:
         kernel.tolerance = min(max(RTOL_SHARE * rtol / max(shape, 1.0), FINEST), COARSEST)
         kernel.spread = gamma_spread(shape, kernel.tolerance / RTOL_SHARE)
-        kernel.convergence = kernel.tolerance ** (1 / ORDER)
+        truncation = max(JUMP_SHARE * kernel.tolerance, FINEST) if jumpy else kernel.tolerance
+        kernel.convergence = truncation ** (1 / ORDER)
     kernel.shape = shape
     kernel.mean = mean
     kernel.rtol = rtol
+    kernel.jumpy = jumpy
     narrow = kernel.spread < NARROW
     kernel.nearest = mean * math.exp(-kernel.spread) if narrow else 0.0
 

@@ -59,7 +59,8 @@ class GammaKernel:
     parts: int  # how many of VALUE, BY_SHAPE and BY_MEAN are wanted
     nearest: float  # the lag below which the kernel is negligible
 
-    rtol: float  # for which, with the shape, the next three were worked out
+    rtol: float  # for which, with the shape and the next, the three after were worked out
+    jumpy: int  # whether the past has jumps whose times need derivatives
     tolerance: float
     spread: float
     convergence: float  # the ratio by which the terms of a series must fall
@@ -107,7 +108,7 @@ class Convolution:
     # Sums over the past, for each part of the kernel. The last column is the kernel's own mass.
     sums: Floats = sized("slots", PARTS, "entries and mass")
     shelf: int  # the sums that are being added to
-    magnitude: Floats = sized("columns and mass")
+    magnitude: Floats = sized("entries and mass")
     lam: Floats = sized("sweep entries")
 
     kept: Floats = sized("slots", KEPT)
