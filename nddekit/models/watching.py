@@ -114,7 +114,7 @@ class Watch:
             return
         names = _names_in(function.__code__)
         self._attributes |= names.attributes
-        self._catches |= any(code.co_exceptiontable for code in _nested(function.__code__))
+        self._catches |= any(code.co_exceptiontable for code in nested(function.__code__))
         for name in dict.fromkeys([*names.variables, *self._named_by_text(function, names)]):
             self._binding(name, function.__globals__, name)
         self._pending += [(name, sys.modules.get(name)) for name in names.modules]
@@ -246,7 +246,7 @@ class _Names(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _names_in(function: CodeType) -> _Names:
     names = _Names([], [], set())
-    for code in _nested(function):
+    for code in nested(function):
         names.attributes.update(code.co_names)
         names.attributes.update(text for text in code.co_consts if isinstance(text, str))
         for instruction in dis.get_instructions(code):
@@ -259,12 +259,12 @@ def _names_in(function: CodeType) -> _Names:
     return names
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     """The code, and that of the lambdas and comprehensions in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def loop_variables(frame: FrameType) -> set[str]:

@@ -36,6 +36,7 @@ class OverTimes:
     way: Function
     watchable: Function
     example: Tensor  # the result for one time
+    together: bool  # whether it takes many times at once
 
     def __call__(self, s: Tensor) -> Tensor:
         try:
@@ -84,7 +85,7 @@ def over_times(history: Callable[..., Any], t0: float, device: Tensor | str) -> 
             continue
         first, second = results
         if (first.shape[:1], second.shape) == ((1,), (PROBES[1], *first.shape[1:])):
-            return OverTimes(way, watchable, first)
+            return OverTimes(way, watchable, first, way in (together, together_in_numpy))
     raise (
         errors[0]
         if errors

@@ -16,13 +16,14 @@ from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
 from nddekit.models.series import Series
 
-from .fingerprint import fingerprint
 from .functions import OverTimes, over_times
 from .landmarks import near_landmarks
 from .moving_jumps import EARLIER_JUMPS, with_shifts, without_gradient
 from .run import Run
 from .sampling import Function, find_knots, fit_quartics, follow_gradient
 from .solution import Solution
+from .taped.fingerprint import Fingerprint, fingerprint
+from .taped.recording import taped_past
 
 FUNCTION_RTOL = 0.01  # times rtol, to which a function is followed
 BATCH_RTOL = 0.1  # and an earlier solution of a batch, which has no one mesh
@@ -59,7 +60,7 @@ class History:
         self.rtol = rtol
         self.adaptive = adaptive
         self.source: Series | Solution | Callable[[], OverTimes] | None = None
-        self.mark: Hashable | None = None  # a function's fingerprint
+        self.mark: Fingerprint | None = None  # of a function
         self.sampled: Past | None = None
         self.reach = -1.0  # how far back `sampled` goes
         if not callable(given):
@@ -71,7 +72,7 @@ class History:
         elif isinstance(given, Solution):
             self.source = given
         else:
-            self.source = functools.cache(lambda: over_times(given, t0, device))
+            self.source = functools.partial(over_times, given, t0, device)
             self.mark = fingerprint(given) if isinstance(device, str) else None
 
     def past(self, reach: float) -> Past:
@@ -105,19 +106,8 @@ class History:
         if isinstance(self.source, Solution):
             return self._continue(self.source, reach)
         if self.sampled is None:
-            return self._recall(self.source, reach)
-        return self._extend(self.source(), self.sampled, self.t0 - reach)
-
-    def _recall(self, source: Callable[[], OverTimes], reach: float) -> Past:
-        """A function's first sampling, which costs many small solves. A loop may repeat it."""
-        key = self.mark, self.t0, reach, self.rtol, torch.is_inference_mode_enabled()
-        past = _kept.get(key) or self._follow(source(), self.t0, reach)
-        plain = self.mark is not None and not past.coef.requires_grad
-        if plain and key not in _kept and math.prod(past.coef.shape) <= MOST_KEPT_NUMBERS:
-            if len(_kept) == MOST_KEPT:
-                _kept.clear()
-            _kept[key] = past
-        return past
+            return self._follow(self.source, self.t0, reach)
+        return self._extend(self.source(), self.sampled.tensors(), self.t0 - reach)
 
     def _extend(self, function: OverTimes, past: Past, far: float) -> Past:
         """Back to `far`, in stretches. Each is followed to a share of its own size.
@@ -131,15 +121,37 @@ class History:
             sizes = abs(as_array(function(torch.from_numpy(starts)))).reshape(len(starts), -1)
             steep = sizes.max(axis=1) > STRETCH_GROWTH * abs(as_array(past.coef)).max()
             start = starts[np.flatnonzero(steep).max(initial=0)]
-            earlier = self._follow(function, known, known - start)
+            earlier = self._follow(lambda: function, known, known - start).tensors()
             earlier.table[-1, LEVEL] = 1
             past = earlier.then(past)
             if start == far:
                 return past
 
-    def _follow(self, function: OverTimes, end: float, reach: float) -> Past:
-        """A function on [end - reach, end]."""
+    def _follow(self, source: Callable[[], OverTimes], end: float, reach: float) -> Past:
+        """A function on [end - reach, end]: from its tape if it has one, and else by a scan."""
         reach = max(reach, 10 * MARGIN * abs(end), TINY)
+        tolerance = FUNCTION_RTOL * self.rtol
+        past = self.mark and taped_past(self.mark, source, end - reach, end, tolerance)
+        if not past:
+            return self._recall(source, end, reach)
+        past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
+        return past
+
+    def _recall(self, source: Callable[[], OverTimes], end: float, reach: float) -> Past:
+        """A scan, which costs many small solves. A loop may repeat it."""
+        if self.mark is None or end != self.t0:
+            return self._scan(source(), end, reach)
+        numbers = np.array(self.mark.numbers, float).tobytes()
+        key = self.mark.structure, numbers, end, reach, self.rtol, torch.is_inference_mode_enabled()
+        past = _kept.get(key) or self._scan(source(), end, reach)
+        small = math.prod(past.coef.shape) <= MOST_KEPT_NUMBERS
+        if key not in _kept and small and not past.coef.requires_grad:
+            if len(_kept) == MOST_KEPT:
+                _kept.clear()
+            _kept[key] = past
+        return past
+
+    def _scan(self, function: OverTimes, end: float, reach: float) -> Past:
         hints = near_landmarks(function.watchable, end - reach, end)
         knots = find_knots(function, end - reach, end, FUNCTION_RTOL * self.rtol, hints)
         past = fit_quartics(function, knots, SMOOTH, self.rtol)

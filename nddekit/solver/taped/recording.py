@@ -1,0 +1,164 @@
+"""Getting a function's tape, and trusting it only once it has matched the function."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from nddekit.arrays import as_array
+from nddekit.engine.mesh import LEFT, WIDTH
+from nddekit.engine.primitives import TINY
+from nddekit.models.pieces import Past, evaluate
+from nddekit.models.watching import nested
+
+from ..functions import OverTimes
+from .fingerprint import Fingerprint, rebuilt
+from .tape import MEANINGS, NUMBER, TIME, Recorder, Symbols, Untaped
+
+MOST_TAPES = 256
+AGREEMENT = {torch.float64: 1e-11, torch.float32: 1e-6}  # of the largest value
+
+_tapes: dict[Hashable, "Tape | None"] = {}
+_NEW: Any = object()
+
+
+class Tape:
+    """The operations of all functions with one structure.
+
+    If `whole`, its integers are written into it, as they may be indices or the lengths of loops.
+    """
+
+    def __init__(self, mark: Fingerprint, function: OverTimes, whole: bool) -> None:
+        recorder = Recorder(len(mark.numbers))
+        time = Symbols(recorder, recorder.note(TIME))
+
+        def numbers() -> Iterator[Any]:
+            for place, number in enumerate(mark.numbers):
+                if whole and type(number) is int:
+                    yield number
+                else:
+                    yield Symbols(recorder, recorder.note(NUMBER, place))
+
+        def call() -> Any:
+            twin = rebuilt(mark.structure[0], numbers(), functools.partial(_stand_in, recorder))
+            return twin(time[None] if function.together else time)
+
+        results = recorder.every_path(call, {})
+        self.shape = tuple(function.example.shape[1:])
+        self.dtype = function.example.dtype
+        if results.shape != (1,) * function.together + self.shape:
+            raise Untaped
+        self.results = results.at.flatten()
+        self.operations = np.array([*recorder.operations])
+        self.constants = [*map(float.fromhex, recorder.constants)]
+        self.trusted = False
+
+    def past(self, numbers: list[float], first: float, last: float, bound: float) -> Past | None:
+        """The function on [first, last], or None if it is undefined or singular somewhere there."""
+        given = np.array(numbers + self.constants, np.float64)
+        table, coef, start = _follow()(self.operations, self.results, given, first, last, bound)
+        if not len(coef):
+            return None
+        if len(self.shape) != 1:
+            coef = coef.reshape(*coef.shape[:2], *self.shape)
+            start = start.reshape(self.shape)
+        if self.dtype is not torch.float64:
+            return Past(table, *(torch.tensor(x, dtype=self.dtype) for x in (coef, start)))
+        return Past(table, coef, start)
+
+    def matches(self, past: Past, function: OverTimes) -> bool:
+        """Whether the function has the past's values at its end, and in the middle of each piece."""
+        times = past.table[:, LEFT] + past.table[:, WIDTH] / 2
+        times[-1] = past.table[-1, LEFT]
+        theirs = function(torch.from_numpy(times))
+        ours = evaluate(past.table, as_array(past.coef), times)
+        ours[-1] = as_array(past.start)
+        bound = AGREEMENT.get(self.dtype, 0) * abs(ours).max(0)
+        return not theirs.requires_grad and bool((abs(as_array(theirs) - ours) <= bound).all())
+
+
+def taped_past(
+    mark: Fingerprint, function: Callable[[], OverTimes], first: float, last: float, bound: float
+) -> Past | None:
+    """The function on [first, last] to within `bound` of its size, if a tape can stand for it."""
+    key: Hashable = mark.structure
+    tape = _tape(key, mark, function, whole=False)
+    if tape is None:
+        key = key, tuple(number for number in mark.numbers if type(number) is int)
+        tape = _tape(key, mark, function, whole=True)
+    past = tape and tape.past(mark.numbers, first, last, bound)
+    if tape and past and not tape.trusted:
+        if not tape.matches(past, function()):
+            _tapes[key] = None
+            return None
+        tape.trusted = last - first > TINY  # a varying delay first asks for one instant
+    return past
+
+
+def _tape(
+    key: Hashable, mark: Fingerprint, function: Callable[[], OverTimes], whole: bool
+) -> Tape | None:
+    """The tape that is kept under the key, which is recorded if this is its first use."""
+    tape = _tapes.get(key, _NEW)
+    if tape is not _NEW:
+        return tape
+    example = function()  # which raises for a slip in the function itself
+    try:
+        tape = Tape(mark, example, whole)
+    except Exception:  # anything may refuse a symbol, in any way
+        tape = None
+    if len(_tapes) >= MOST_TAPES:
+        _tapes.clear()
+    _tapes[key] = tape
+    return tape
+
+
+@functools.cache
+def _follow() -> Callable[..., Any]:
+    """Numba is not imported until it is first needed."""
+    from .discs import compiled
+
+    return compiled()
+
+
+def _stand_in(recorder: Recorder, value: Any) -> Any:
+    """What takes the place of a library, or of one of its functions, in a twin."""
+    if isinstance(value, CodeType) and any(code.co_exceptiontable for code in nested(value)):
+        raise Untaped  # it might catch a symbol's refusal
+    if isinstance(value, ModuleType):
+        return _Library(recorder, value)
+    if callable(value) and value in MEANINGS:
+        return _Function(recorder, value)
+    return value
+
+
+class _Library:
+    def __init__(self, recorder: Recorder, module: ModuleType) -> None:
+        self._recorder = recorder
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _stand_in(self._recorder, getattr(self._module, name))
+
+
+class _Function:
+    """A library's function, which writes to the tape if it is given symbols."""
+
+    def __init__(self, recorder: Recorder, function: Callable[..., Any]) -> None:
+        self._recorder = recorder
+        self._function = function
+        self.dtype = np.dtype(float) if function is float else None  # for `dtype=float`
+
+    def __call__(self, first: Any, /, *args: Any, **options: Any) -> Any:
+        if not _holds_symbols([first, args, *options.values()]):
+            return self._function(first, *args, **options)
+        return MEANINGS[self._function](self._recorder.symbols(first), *args, **options)
+
+
+def _holds_symbols(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_symbols, value))
+    return isinstance(value, Symbols)
