@@ -180,6 +180,13 @@ class Equation:
         constant = [j for j in self.lowered.lookups if j.source == STATE and not j.varying]
         return TorchFunction(self.lowered, [T - lookup.time for lookup in constant])
 
+    @functools.cached_property
+    def lag_columns(self) -> list[int] | None:
+        """Where those delays are among the `parameters`, if each is simply a parameter."""
+        constant = [j for j in self.lowered.lookups if j.source == STATE and not j.varying]
+        places = [self.lowered.places.get(T - lookup.time) for lookup in constant]
+        return [place[1] for place in places if place] if all(places) else None
+
     @property
     def lags(self) -> tuple[sympy.Expr, ...]:
         """The distinct delays of the state, for an equation that passes `require_plain`."""

@@ -1,7 +1,7 @@
 """Samples as a function of time."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from torch.overrides import wrap_torch_function
 from nddekit.arrays import all_finite, as_array, as_tensor, as_times
 from nddekit.checks import require_known
 from nddekit.engine.mesh import LATEST, LEFT, LEVEL, OPENING, SMOOTH, WIDTH
+from nddekit.engine.problem import Array
 
-from .pieces import Past, evaluate, polynomial, tabulate
+from .pieces import Past, polynomial, tabulate
 
 LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample
 SHORT_SPLINE = 100  # samples
@@ -42,6 +43,7 @@ class Series:
 
     labels: tuple[Any, ...] = ()  # of the columns, if the values were a DataFrame
     _kept: tuple[Tensor, tuple[Tensor, Tensor, Tensor]] | None = None
+    _frozen: tuple[Any, "FrozenSeries"] | None = None
 
     def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
         require_known(kind, LEVELS, "kind of Series")
@@ -64,7 +66,7 @@ class Series:
     def __call__(self, s: Any) -> Tensor:
         """The values at the times s, with the shape (*s.shape, ...)."""
         s = as_tensor(s, "s")
-        latest = self._latest(max(END_SLACK, torch.finfo(s.dtype).eps))
+        latest = _latest(self.times, max(END_SLACK, torch.finfo(s.dtype).eps))
         s = s.cpu().double()
         left, rate, coef = self._segments()
         # A field's solve sees this search as a switch, and so stops on each sample.
@@ -76,7 +78,7 @@ class Series:
         self, s: Tensor, piece: Tensor, left: Tensor, rate: Tensor, coef: Tensor, latest: float
     ) -> Tensor:
         if not (s <= latest).all():
-            raise self._beyond_end(s.max().item())
+            raise _beyond_end(self.times, s.max().item())
         theta = ((s - left[piece]) * rate[piece]).to(coef).reshape(s.shape + (1,) * (coef.ndim - 2))
         return polynomial(coef[piece].unbind(s.ndim), theta)
 
@@ -98,76 +100,118 @@ class Series:
         self._kept = None if values.requires_grad else (values.clone(), segments)
         return segments
 
-    def _latest(self, rounding: float = END_SLACK) -> float:
-        return self.times[-1] + rounding * (max(abs(self.times[0]), abs(self.times[-1])) or 1.0)
-
-    def _beyond_end(self, t: float) -> ValueError:
-        return ValueError(
-            f"The Series ends at t = {self.times[-1]:.10g} but is needed at {t:.10g}. "
-            "Add a sample there: it is never continued beyond its end."
-        )
-
     def pieces(self) -> tuple[np.ndarray, Tensor]:
         """The table and coefficients (see `Past`), with a constant piece at each end."""
-        y, width = self.values, np.diff(self.times)
-        rise = y.diff(dim=0)
-        if self.kind == "cubic" and 2 < len(y) <= SHORT_SPLINE:
-            matrix = y.new_tensor(_spline_matrix(width.tobytes()))
-            terms = (matrix @ rise.reshape(len(rise), -1)).reshape(len(y) + 1, 3, *y.shape[1:])
-        else:
-            terms = _terms(self.kind, width, rise)
-        coef = torch.cat([torch.cat([y[:1], y])[:, None], terms], 1)
+        return _pieces(self.kind, self.times, self.values)
 
-        level = np.full(len(y), LEVELS[self.kind])
-        level[0] = min(level[0], 1)
-        if self.kind != "cubic" and not y.requires_grad:  # no change, so no breakpoint
-            h = _column(np.array([1, *width, 1]), y)
-            change = coef[:, 0] if self.kind == "previous" else coef[:, 1] / h
-            level[(change[1:] == change[:-1]).reshape(len(y), -1).all(1).cpu().numpy()] = SMOOTH
-        left = np.append(self.times[0] - 1, self.times)
-        return tabulate(left, [1, *width, 1], [0, *level], latest=self.times[-1]), coef
+    def frozen(self) -> "FrozenSeries":
+        """The series as it is now. Plain numbers are joined again only if they have changed."""
+        values = self.values
+        if values.requires_grad or values.dtype is not torch.float64 or not values.is_cpu:
+            return FrozenSeries(self.times.copy(), *self.pieces())
+        numbers = values.numpy()
+        key = self.kind, self.times.tobytes(), numbers.shape, numbers.tobytes()
+        if self._frozen is None or self._frozen[0] != key:
+            pieces = _pieces(self.kind, self.times, numbers)
+            self._frozen = key, FrozenSeries(self.times.copy(), *pieces)
+        return self._frozen[1]
+
+
+class FrozenSeries(NamedTuple):
+    """A `Series` that no later change reaches, with the table and coefficients of its pieces."""
+
+    times: np.ndarray
+    table: np.ndarray
+    coef: Array
 
     def past(self, t0: float, reach: float) -> Past:
         """The series as a history, from t0 - reach or earlier up to t0."""
-        if not t0 <= max(self._latest(), float(np.float32(self.times[-1]))):  # t may be float32
-            raise self._beyond_end(t0)
-        table, coef = self.pieces()
-        now = int(np.searchsorted(self.times, t0, side="right"))
-        if table[now, LEFT] == t0:
-            start = coef[now, 0]
-        else:
-            start = evaluate(table, coef, torch.tensor(t0, dtype=torch.float64))
-        first, last = np.searchsorted(self.times, [t0 - reach - 1e-9 * (reach + abs(t0)), t0])
-        jump = now > last and table[now, LEVEL] == 0
-        rows = np.vstack([table[first : last + 1], table[0]])
+        times, table, coef = self
+        end = times.item(-1)
+        if not (t0 <= end or t0 <= max(_latest(times), float(np.float32(end)))):  # t may be float32
+            raise _beyond_end(times, t0)
+        first = times.searchsorted(t0 - reach - 1e-9 * (reach + abs(t0)))
+        last = times.searchsorted(t0)
+        rows = np.concatenate([table[first : last + 1], table[:1]])
         rows[0, LEVEL] = OPENING
         rows[:, LATEST] = np.inf
-        rows[-1, [LEFT, LEVEL]] = t0, 0 if jump else 1
+        rows[-1, LEFT] = t0
+        if last < len(times) and times[last] == t0:
+            start = coef[last + 1, 0, ...]
+            rows[-1, LEVEL] = min(table[last + 1, LEVEL], 1)
+        else:
+            u = (t0 - table.item(last, LEFT)) / table.item(last, WIDTH)
+            start = polynomial([*coef[last : last + 1].swapaxes(0, 1)], u)[0, ...]
+            rows[-1, LEVEL] = 1
         return Past(rows, coef[first : last + 1], start)
 
 
-def _column(numbers: np.ndarray, like: Tensor) -> Tensor:
-    return like.new_tensor(numbers).reshape(-1, *[1] * (like.ndim - 1))
+def _latest(times: np.ndarray, rounding: float = END_SLACK) -> float:
+    return times[-1] + rounding * (max(abs(times[0]), abs(times[-1])) or 1.0)
 
 
-def _terms(kind: str, width: np.ndarray, rise: Tensor) -> Tensor:
-    """Each piece's coefficients of u, u², ..., which are 0 for the constant piece at each end."""
-    terms = rise[:, None][:, : LEVELS[kind]]
-    if kind == "cubic" and len(rise) > 1:
-        h = _column(width, rise)
-        slopes = _spline_slopes(width, h, rise / h)
-        first, last = h * slopes[:-1], h * slopes[1:]
-        terms = torch.stack([first, 3 * rise - 2 * first - last, first + last - 2 * rise], 1)
-    zero = terms.new_zeros(1, *terms.shape[1:])
-    return torch.cat([zero, terms, zero])
+def _beyond_end(times: np.ndarray, t: float) -> ValueError:
+    return ValueError(
+        f"The Series ends at t = {times[-1]:.10g} but is needed at {t:.10g}. "
+        "Add a sample there: it is never continued beyond its end."
+    )
+
+
+def _pieces(kind: str, times: np.ndarray, y: Array) -> tuple[np.ndarray, Any]:
+    """`Series.pieces`, for values that are a tensor or an array."""
+    join: Any = torch.concatenate if isinstance(y, Tensor) else np.concatenate
+    width = times[1:] - times[:-1]
+    rise = y[1:] - y[:-1]
+    if kind != "cubic" or len(y) <= 2:
+        terms = _with_ends(rise[:, None][:, : LEVELS[kind]])
+    elif len(y) <= SHORT_SPLINE:
+        matrix = _like(_spline_matrix(width.tobytes()), y)
+        terms = (matrix @ rise.reshape(len(rise), -1)).reshape(len(y) + 1, 3, *y.shape[1:])
+    else:
+        terms = _spline_terms(width, torch.as_tensor(rise))
+        terms = terms if isinstance(y, Tensor) else terms.numpy()
+    coef = join([join([y[:1], y])[:, None], terms], 1)
+
+    left = np.concatenate([times[:1] - 1, times])
+    table = tabulate(left, 1.0, LEVELS[kind], latest=times[-1])
+    table[1:-1, WIDTH] = width
+    table[1, LEVEL] = min(LEVELS[kind], 1)
+    if kind != "cubic" and not getattr(y, "requires_grad", False):  # no change, so no breakpoint
+        change = coef[:, 0] if kind == "previous" else coef[:, 1] / _column(table[:, WIDTH], y)
+        same = (change[1:] == change[:-1]).reshape(len(y), -1).all(1)
+        table[1:, LEVEL][same.cpu().numpy() if isinstance(same, Tensor) else same] = SMOOTH
+    return table, coef
+
+
+def _like(numbers: np.ndarray, like: Array) -> Array:
+    return like.new_tensor(numbers) if isinstance(like, Tensor) else numbers
+
+
+def _column(numbers: np.ndarray, like: Array) -> Array:
+    return _like(numbers, like).reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _with_ends(terms: Array) -> Array:
+    """Each piece's coefficients of u, u², ..., with zeros for the constant piece at each end."""
+    padded = _like(np.zeros((len(terms) + 2, *terms.shape[1:])), terms)
+    padded[1:-1] = terms
+    return padded
+
+
+def _spline_terms(width: np.ndarray, rise: Tensor) -> Tensor:
+    h = _column(width, rise)
+    slopes = _spline_slopes(width, h, rise / h)
+    first, last = h * slopes[:-1], h * slopes[1:]
+    terms = [first, 3 * rise - 2 * first - last, first + last - 2 * rise]
+    return _with_ends(torch.stack(terms, 1))
 
 
 @functools.lru_cache(maxsize=16)
 def _spline_matrix(widths: bytes) -> np.ndarray:
-    """`_terms` of a spline as a matrix. A training loop meets the same times again and again."""
+    """`_spline_terms` as a matrix. A training loop meets the same times again and again."""
     width = np.frombuffer(widths)
     each_rise = torch.from_numpy(np.eye(len(width)))
-    return _terms("cubic", width, each_rise).numpy().reshape(-1, len(width))
+    return _spline_terms(width, each_rise).numpy().reshape(-1, len(width))
 
 
 def _spline_slopes(width: np.ndarray, h: Tensor, secant: Tensor) -> Tensor:

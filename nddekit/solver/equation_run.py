@@ -23,9 +23,9 @@ from nddekit.models.equation import EquationModel
 from nddekit.models.impulses import Impulses
 from nddekit.models.lowering import INTEGRAL, STATE
 from nddekit.models.pieces import Past, evaluate
-from nddekit.models.series import Series
+from nddekit.models.series import FrozenSeries, Series
 
-from .history import History, finite, undefined_part
+from .history import SHORT_ROW, History, finite, undefined_part
 from .moving_jumps import refusing_shifts
 from .packing import Mismatch, broadcast, input_pieces, pack, unpack
 from .run import Run, final
@@ -71,8 +71,28 @@ class EquationRun(Run):
         self.lenient = lenient
         self.params = list(model.values().values())
         self.sources = input_pieces(self.equation, inputs)
-        self.reach = 0.0 if history.source is None else _first_reach(model, history, span)
-        self._pack()
+        try:
+            self.stacked = self._stacked_params()
+            self.reach = 0.0 if history.source is None else self._first_reach(model)
+            self._pack()
+        except Mismatch:
+            raise self._mismatch() from None
+
+    def _first_reach(self, model: EquationModel) -> float:
+        """How far back to sample at first. A delay that varies will ask for more."""
+        equation = self.equation
+        if isinstance(self.history.source, FrozenSeries):
+            varying = [j for j in equation.lowered.lookups if j.varying and j.source == STATE]
+            if varying or equation.distributed:
+                return math.inf
+        neutral = any(equation.compiled.wiring.neutral)
+        least = SLOPE_REACH * (self.span[1] - self.span[0]) if neutral else 0.0
+        if equation.lag_columns is not None and self.stacked.ndim == 1:  # which is far quicker
+            lags = map(self.stacked.item, equation.lag_columns)
+            return max([least, *filter(math.isfinite, lags)])
+        with torch.no_grad():
+            delays = model.delays.numpy(force=True)
+        return float(delays.max(initial=least, where=np.isfinite(delays)))
 
     def past(self, reach: float) -> Past:
         """The history, with a state axis."""
@@ -82,7 +102,7 @@ class EquationRun(Run):
             past = Past(past.table, _for_every_state(past.coef, self.states), start)
         if self.x0 is not None:
             return past.jumping_to(self.x0)
-        if self.history.source is not None and not math.isfinite(past.start.sum().item()):
+        if self.history.source is not None and not math.isfinite(_sum_of(past.start)):
             finite(past.start, "The history")
         return past
 
@@ -104,7 +124,7 @@ class EquationRun(Run):
         """Lay the problem out as flat arrays, and note which tensors it came from."""
         past = self.past(self.reach)
         table, coef = self.sources
-        if self.history.source is not None and not self._takes_shifts():
+        if getattr(past.coef, "requires_grad", False) and not self._takes_shifts():
             past = refusing_shifts(past)
         self.used = past
         everything: list[Any] = [past.start, past.coef, coef, *self.params]
@@ -122,12 +142,9 @@ class EquationRun(Run):
                     everything[i - INITIAL] = as_array(x)
         start, history_coef, coef = everything[:-INITIAL]
         plain = Past(past.table, history_coef, start)
-        try:
-            self.problem, self.shape = pack(
-                self.settings, self.span, self.stops, self._stacked_params(), (table, coef), plain
-            )
-        except Mismatch:
-            raise self._mismatch() from None
+        self.problem, self.shape = pack(
+            self.settings, self.span, self.stops, self.stacked, (table, coef), plain
+        )
         self.size = math.prod(self.shape)
         self.one_mesh = self.size == 1
 
@@ -150,9 +167,10 @@ class EquationRun(Run):
         return np.concatenate([np.broadcast_to(b, (*shape, b.shape[-1])) for b in blocks], -1)
 
     def _mismatch(self) -> ValueError:
+        past = self.past(0.0)
         shapes = {
-            "x0": self.used.start.shape[:-1],
-            "history": self.used.coef.shape[2:-1],
+            "x0": past.start.shape[:-1],
+            "history": past.coef.shape[2:-1],
             "inputs": self.sources[1].shape[2:],
         }
         for name, block in zip(
@@ -334,17 +352,10 @@ def _any_status(report: np.ndarray) -> bool:
     return bool(report.item(jobs.STATUS) if len(report) == 1 else report[:, jobs.STATUS].any())
 
 
-def _first_reach(model: EquationModel, history: History, span: tuple[float, float]) -> float:
-    """How far back to sample at first. A delay that varies will ask for more."""
-    lookups = model.equation.lowered.lookups
-    varying = any(lookup.varying and lookup.source == STATE for lookup in lookups)
-    if (varying or model.equation.distributed) and isinstance(history.source, Series):
-        return math.inf
-    neutral = any(lookup.neutral for lookup in lookups)
-    least = SLOPE_REACH * (span[1] - span[0]) if neutral else 0.0
-    with torch.no_grad():
-        lags = model.delays.numpy(force=True)
-    return float(lags.max(initial=least, where=np.isfinite(lags)))
+def _sum_of(state: Array) -> float:
+    """Python sums a short row sooner than NumPy or PyTorch can begin."""
+    short = state.ndim == 1 and state.shape[0] <= SHORT_ROW
+    return sum(state.tolist()) if short else state.sum().item()
 
 
 def _for_every_state(value: Array, states: int) -> Array:

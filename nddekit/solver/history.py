@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from nddekit.arrays import all_finite, as_array, as_numbers, only_numbers
 from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH
 from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
-from nddekit.models.series import Series
+from nddekit.models.series import FrozenSeries, Series
 
 from .functions import OverTimes, over_times
 from .landmarks import near_landmarks
@@ -35,10 +36,14 @@ MOST_STRETCHES = 64
 STRETCH_GROWTH = 30
 OVERLAP = 1e-11
 TIME_OVERLAP = 1e-13
-MOST_KEPT = 16  # samplings of functions
+RUNGS = 4  # the lengths of the samplings that are kept, in each doubling
+RUNG_RATIO = 2 ** (1 / RUNGS)
+BEYOND_GROWTH = 4  # more, where a function is not read, would spoil the scale of its tolerance
+MOST_KEPT = 64  # samplings of functions, and of each earlier solution
 MOST_KEPT_NUMBERS = 100_000  # in each
 
-_kept: dict[Hashable, Past] = {}
+_scans: dict[Hashable, Past | None] = {}
+_resampled: WeakKeyDictionary[Solution, dict[Hashable, Past | None]] = WeakKeyDictionary()
 
 
 class History:
@@ -59,7 +64,7 @@ class History:
         self.t0 = t0
         self.rtol = rtol
         self.adaptive = adaptive
-        self.source: Series | Solution | Callable[[], OverTimes] | None = None
+        self.source: FrozenSeries | Solution | Callable[[], OverTimes] | None = None
         self.mark: Fingerprint | None = None  # of a function
         self.sampled: Past | None = None
         self.reach = -1.0  # how far back `sampled` goes
@@ -67,8 +72,7 @@ class History:
             self.sampled = _constant(given, t0)
             self.reach = math.inf
         elif isinstance(given, Series):
-            self.source = copy.copy(given)
-            self.source.values = given.values.clone()
+            self.source = given.frozen()
         elif isinstance(given, Solution):
             self.source = given
         else:
@@ -88,9 +92,8 @@ class History:
         kept.sampled = None if self.sampled is None else self.sampled.detached()
         kept.source = None
         kept.mark = None
-        if isinstance(self.source, Series):
-            kept.source = copy.copy(self.source)
-            kept.source.values = self.source.values.detach()
+        if isinstance(self.source, FrozenSeries):
+            kept.source = self.source._replace(coef=torch.as_tensor(self.source.coef).detach())
         elif kept.sampled is not None and kept.sampled.table[0, EARLIEST] == -math.inf:
             kept.reach = math.inf
         return kept
@@ -101,7 +104,7 @@ class History:
                 f"A copy of a solution keeps its history back to t = {self.t0 - self.reach:g}, "
                 f"but it is needed at {self.t0 - reach:g}. Continue the original, or from later on."
             )
-        if isinstance(self.source, Series):
+        if isinstance(self.source, FrozenSeries):
             return self.source.past(self.t0, reach)
         if isinstance(self.source, Solution):
             return self._continue(self.source, reach)
@@ -130,30 +133,35 @@ class History:
     def _follow(self, source: Callable[[], OverTimes], end: float, reach: float) -> Past:
         """A function on [end - reach, end]: from its tape if it has one, and else by a scan."""
         reach = max(reach, 10 * MARGIN * abs(end), TINY)
-        tolerance = FUNCTION_RTOL * self.rtol
-        past = self.mark and taped_past(self.mark, source, end - reach, end, tolerance)
-        if not past:
-            return self._recall(source, end, reach)
-        past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
-        return past
-
-    def _recall(self, source: Callable[[], OverTimes], end: float, reach: float) -> Past:
-        """A scan, which costs many small solves. A loop may repeat it."""
-        if self.mark is None or end != self.t0:
+        if self.mark is None:
             return self._scan(source(), end, reach)
+        past = taped_past(self.mark, source, end - reach, end, FUNCTION_RTOL * self.rtol)
+        if past:
+            past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
+            return past
+        if end != self.t0:
+            return self._scan(source(), end, reach)
+        # A scan costs many small solves, so it is kept, and made to serve the delays nearby too.
         numbers = np.array(self.mark.numbers, float).tobytes()
-        key = self.mark.structure, numbers, end, reach, self.rtol, torch.is_inference_mode_enabled()
-        past = _kept.get(key) or self._scan(source(), end, reach)
-        small = math.prod(past.coef.shape) <= MOST_KEPT_NUMBERS
-        if key not in _kept and small and not past.coef.requires_grad:
-            if len(_kept) == MOST_KEPT:
-                _kept.clear()
-            _kept[key] = past
-        return past
+        key = self.mark.structure, numbers, end, self.rtol, torch.is_inference_mode_enabled()
+        rung = _rung(reach)
+        past = _recall(_scans, (key, "rung", rung), lambda: self._scan_beyond(source(), rung))
+        return past or _recall(_scans, (key, reach), lambda: self._scan(source(), end, reach))
 
-    def _scan(self, function: OverTimes, end: float, reach: float) -> Past:
+    def _scan_beyond(self, function: OverTimes, rung: float) -> Past | None:
+        """A plain function back to a rung, unless it misbehaves where it may not be read."""
+        try:
+            with np.errstate(all="ignore"):
+                past = self._scan(function, self.t0, rung, RUNG_RATIO)
+        except Exception:
+            return None
+        sizes = abs(as_array(past.coef)).sum(1)
+        read = past.table[:-1, LEFT] >= self.t0 - rung / RUNG_RATIO
+        return past if (sizes.max(0) <= BEYOND_GROWTH * sizes[read].max(0)).all() else None
+
+    def _scan(self, function: OverTimes, end: float, reach: float, density: float = 1.0) -> Past:
         hints = near_landmarks(function.watchable, end - reach, end)
-        knots = find_knots(function, end - reach, end, FUNCTION_RTOL * self.rtol, hints)
+        knots = find_knots(function, end - reach, end, FUNCTION_RTOL * self.rtol, hints, density)
         past = fit_quartics(function, knots, SMOOTH, self.rtol)
         if past.coef.requires_grad:
             knots, level = follow_gradient(function, knots, self.rtol)
@@ -169,16 +177,26 @@ class History:
         solved = self.t0 - run.span[0]
         if solved <= 0:
             return run.past(reach).tensors()
-        far = max(self.t0 - max(reach, LEAST_REACH * solved), run.span[0])
-        past = self._resample(earlier, far)
-        if reach < solved:
-            past.table[0, EARLIEST] = far - MARGIN * reach
-            return past
-        return run.past(reach - solved).tensors().then(past)
+        length = min(max(reach, LEAST_REACH * solved), solved)
+        rung = min(_rung(length), solved)
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        key = self.t0, rung, self.rtol, self.adaptive, modes
+        kept = _resampled.setdefault(earlier, {})
+        past = _recall(kept, key, lambda: self._resample_for_reuse(earlier, rung))
+        past = past or self._resample(earlier, length)
+        return past if reach < solved else run.past(reach - solved).tensors().then(past)
 
-    def _resample(self, earlier: Solution, far: float) -> Past:
-        """An earlier solution on [far, t0], piece for piece where it has one mesh."""
+    def _resample_for_reuse(self, earlier: Solution, rung: float) -> Past | None:
+        """None if its graph would not outlast a backward pass, or it might take in a jump."""
+        lasting = earlier.run.inputs or not earlier.x.requires_grad
+        if lasting and all_finite(earlier.x) and not len(earlier.run.jump_times()):
+            return self._resample(earlier, rung)
+        return None
+
+    def _resample(self, earlier: Solution, length: float) -> Past:
+        """An earlier solution on [t0 - length, t0], piece for piece where it has one mesh."""
         run = earlier.run
+        far = self.t0 - length if length < self.t0 - run.span[0] else run.span[0]
         options = run.settings.options
         rtol = max(self.rtol, options.rtol)
         breakpoints = np.empty(0)
@@ -200,6 +218,7 @@ class History:
         past = fit_quartics(earlier, knots, level if self.adaptive else SMOOTH, jump_rtol)
         past.table[1:][np.isin(knots[1:], breakpoints), LEVEL] = min(level, 2)
         past.table[-1, LEVEL] = 1
+        past.table[0, EARLIEST] = far - MARGIN * length
         past.table[[0, -2], DETAIL] = math.inf  # these two may be mere ends of steps
         if run.levels_at(self.t0):  # x(t0) has the gradient of just those jumps that these show
             past = past._replace(start=earlier(self.t0))
@@ -207,6 +226,24 @@ class History:
             return past
         past.table[1:][np.isin(knots[1:], jumps), LEVEL] = 0
         return past._replace(coef=without_gradient(past.coef, EARLIER_JUMPS))
+
+
+def _rung(reach: float) -> float:
+    """The next length on a fixed ladder, so that a result never depends on the calls before it."""
+    return max(2 ** (math.ceil(RUNGS * math.log2(reach)) / RUNGS), reach)
+
+
+def _recall(kept: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
+    """The past, or None, that is kept under the key. It is made if it is not there."""
+    past = kept.get(key, kept)
+    if past is not kept:
+        return past
+    past = make()
+    if past is None or math.prod(past.coef.shape) <= MOST_KEPT_NUMBERS:
+        if len(kept) >= MOST_KEPT:
+            kept.clear()
+        kept[key] = past
+    return past
 
 
 def restart_time(earlier: Solution, t0: float) -> float:

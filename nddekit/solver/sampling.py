@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,14 +47,19 @@ MISFIT[:, ::2] -= np.vander(POINTS[1::2], TERMS, increasing=True) @ QUARTIC
 
 
 def find_knots(
-    function: Function, first: float, last: float, tolerance: float, hints: np.ndarray = NO_TIMES
+    function: Function,
+    first: float,
+    last: float,
+    tolerance: float,
+    hints: np.ndarray = NO_TIMES,
+    density: float = 1.0,
 ) -> np.ndarray:
     """Knots from first to last, between which quartics match the function to the tolerance.
 
     There is a knot at each jump, and at each end of a stretch where the function is undefined.
-    `hints` are further times to scan, in order.
+    `hints` are further times to scan, in order, and `density` multiplies the number of the others.
     """
-    scan = _Scan(function, first, last, hints)
+    scan = _Scan(function, first, last, hints, int(density * SCAN_POINTS))
     for bound in (tolerance, max(tolerance, FLOAT32_TOLERANCE)):
         knots = _bisect(scan, np.linspace(first, last, FIRST_PIECES + 1), bound)
         while len(knots) <= MAX_PIECES and len(missed := scan.missed_by(knots, bound)):
@@ -74,8 +80,7 @@ def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float)
     values = values.reshape(len(values), TERMS, -1)
     if not values.isfinite().all():
         values = _around_gaps(function, knots, values)
-    coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])
-    coef = torch.cat([coef[:, :1] + values[:, :1], coef[:, 1:]], 1)
+    coef = _Quartics.apply(values)
 
     levels = np.full(len(knots), level)
     terms = as_array(coef)
@@ -91,6 +96,23 @@ def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float)
     past = Past.between(knots, coef, coef[-1].sum(0), levels)
     past.table[:-1, DETAIL] = np.diff(knots)
     return past
+
+
+class _Quartics(torch.autograd.Function):
+    """From values (pieces, points, numbers) to coefficients.
+
+    It saves no tensor, so its graph outlasts a backward pass and can serve any number of solves.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])  # exact for a constant
+        coef[:, 0] += values[:, 0]
+        return coef
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return cotangent.new_tensor(QUARTIC.T) @ cotangent
 
 
 def _around_gaps(function: Function, knots: np.ndarray, values: Tensor) -> Tensor:
@@ -165,7 +187,7 @@ def _defined(values: Tensor) -> np.ndarray:
     return np.isfinite(values.numpy(force=True)).reshape(len(values), -1).all(1)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=4)
 def _grid(count: int) -> np.ndarray:
     """A point in each of `count` parts of [0, 1], placed so that no period keeps time with them."""
     parts = np.arange(count)
@@ -176,13 +198,15 @@ class _Scan:
     """A function's values on a fine grid. They set its scale, and they find its bumps."""
 
     @torch.no_grad()
-    def __init__(self, function: Function, first: float, last: float, hints: np.ndarray) -> None:
+    def __init__(
+        self, function: Function, first: float, last: float, hints: np.ndarray, count: int
+    ) -> None:
         self.function = function
         probe = function(torch.tensor([last], dtype=torch.float64))
         self.eps = torch.finfo(probe.dtype).eps
         most = max(SCAN_NUMBERS // max(probe.numel(), 1), LEAST_POINTS)
         hints = hints[:: 1 + len(hints) // most]
-        count = min(most, SCAN_POINTS)
+        count = min(most, count)
         self._take(first, last, count, hints)
         while (glimpses := self._glimpses(hints)) and count < most:
             count *= FINER

@@ -1,4 +1,4 @@
-"""Taking a history function apart into its structure and its numbers, and putting it together again.
+"""Taking a history function apart into its structure and its numbers, and rebuilding it.
 
 Only the plainest functions have a fingerprint: those made of their own code, a few numbers, and the
 mathematics of `math`, NumPy and PyTorch. Two with the same fingerprint give the same values.
@@ -44,7 +44,9 @@ def fingerprint(function: object) -> Fingerprint | None:
     """The function's fingerprint, or None if it may depend on something else."""
     numbers: list[float] = []
     try:
-        return Fingerprint((_structure(function, numbers, MOST_DEPTH), torch.get_default_dtype()), numbers)
+        return Fingerprint(
+            (_structure(function, numbers, MOST_DEPTH), torch.get_default_dtype()), numbers
+        )
     except (_NotPlain, KeyError, ValueError, TypeError):  # an unknown name, or an odd tensor
         return None
 

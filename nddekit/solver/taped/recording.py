@@ -70,7 +70,7 @@ class Tape:
         return Past(table, coef, start)
 
     def matches(self, past: Past, function: OverTimes) -> bool:
-        """Whether the function has the past's values at its end, and in the middle of each piece."""
+        """Whether the function has the past's values at its end, and in each piece's middle."""
         times = past.table[:, LEFT] + past.table[:, WIDTH] / 2
         times[-1] = past.table[-1, LEFT]
         theirs = function(torch.from_numpy(times))

@@ -45,7 +45,7 @@ class Recorder:
             return value
         if isinstance(value, list | tuple):
             parts = [self.symbols(part) for part in value]
-            return Symbols(self, np.stack([part.at for part in parts]), any(p.truth for p in parts))
+            return Symbols(self, np.stack([part.at for part in parts]), all(p.truth for p in parts))
         truth = np.asarray(value).dtype == bool
         return Symbols(self, _each(self._constant, as_array(value)), truth)
 

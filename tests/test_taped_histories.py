@@ -1,0 +1,198 @@
+"""History functions that are followed from a tape, and what is kept from one solve to the next."""
+
+import functools
+import gc
+import math
+import types
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from reference import leaf
+
+import nddekit as nk
+from nddekit.models.pieces import evaluate
+from nddekit.solver import history as histories
+from nddekit.solver.functions import over_times
+from nddekit.solver.history import History
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The stretches that have been scanned."""
+    seen = []
+    find_knots = histories.find_knots
+
+    def noting(function, first, last, *more):
+        seen.append((first, last))
+        return find_knots(function, first, last, *more)
+
+    monkeypatch.setattr(histories, "find_knots", noting)
+    return seen
+
+
+def area(history, tau=1.0, t0=0.0):
+    """The integral of the history over one delay."""
+    model = nk.systems.decay(a=0.0, b=1.0, tau=tau)
+    return nk.solve(model, history, [t0, t0 + tau], x0=0.0).x[-1].sum()
+
+
+def assert_followed(function, t0=0.0, reach=2.0):
+    past = History(function, t0, 1e-7).past(reach).tensors()
+    s = torch.from_numpy(t0 - reach * np.random.default_rng(0).uniform(size=2000))
+    truth = over_times(function, t0, "cpu")
+    expected = truth(s)
+    assert (past.coef.dtype, past.coef.shape[2:]) == (expected.dtype, expected.shape[1:])
+    bound = (1e-8 + 10 * torch.finfo(expected.dtype).eps) * expected.abs().max()
+    assert (evaluate(past.table, past.coef, s) - expected).abs().max() <= bound
+    assert (past.start - truth(s.new_tensor([t0]))[0]).abs().max() <= bound
+
+
+def spellings(a, n):
+    row = np.array([a, 2.0])
+    tensor = torch.tensor(row)
+    table = {"a": a}
+    space = types.SimpleNamespace(a=a)
+
+    def branches(s, scale=a):
+        if s < -1.5:
+            return scale
+        return math.exp(s) if s < -a or a > 0.5 else -s
+
+    return [
+        math.cos,
+        branches,
+        functools.partial(branches, scale=2 * a),
+        lambda s: [a, math.sin(a * s)] * n,
+        lambda s: sum(math.cos(k * s) / (1 + k) for k in range(n)),
+        lambda s: row[n - 2] * math.tanh(20 * (s + a)) + table["a"] * space.a,
+        lambda s: max(0, 1 - abs(s + a) / 0.1) + float(s > -a) + min(s, -1),
+        lambda s: row * np.cosh(s)[:, None] / np.sqrt(3 + s)[..., None],
+        lambda s: np.stack([np.tan(a * s), np.sinh(s), np.log(4 + s) ** a, 2**s], axis=-1),
+        lambda s: np.array([np.floor(s / a), np.ceil(s), s % a, np.sign(s + a)]).T,
+        lambda s: np.column_stack([np.heaviside(s + a, 0.5), np.full_like(s, a), s**n]),
+        lambda s: np.where((s > -1) & (s <= -a) | (s < -1.9), s, np.clip(s, -1.5, np.inf)),
+        lambda s: np.array([np.maximum(s, -a), np.minimum(s, -a), s >= -a], dtype=float),
+        lambda s: tensor * torch.sigmoid(9 * (s + a)).unsqueeze(-1) + torch.ones(2),
+        lambda s: torch.stack([(s + a).relu(), s.clamp(max=-a), (s > -a).double()], dim=1),
+        lambda s: (tensor * s[:, None]).sin().sum(-1).reshape(-1, 1, 1),
+        lambda s: torch.where(s > -a, 2.0, 3.0),
+    ]
+
+
+@pytest.mark.parametrize("index", range(len(spellings(1.0, 2))))
+def test_a_new_function_with_other_numbers_needs_no_scan(index, scans):
+    for a, n in (0.3, 2), (0.7, 2), (0.41, 3):
+        assert_followed(spellings(a, n)[index])
+    assert not scans
+
+
+def random_formula(rng, depth):
+    if not depth:
+        return rng.choice(["s", "s", "a", "b", "(s + a)"])
+    x, y = random_formula(rng, depth - 1), random_formula(rng, rng.integers(depth))
+    forms = [f"({x} {sign} {y})" for sign in "+-*"]
+    forms += [f"np.{name}(3 * {x})" for name in ("sin", "tanh", "abs", "floor")]
+    forms += [f"np.exp(-30 * {x} ** 2)", f"({x} / (b + {y} ** 2))", f"(b + {x} ** 2) ** a"]
+    return rng.choice([*forms, f"np.where({x} > a - 1, {y}, b)", f"np.log(b + abs({x}))"])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_formulas_are_followed(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(15):
+        make = eval(f"lambda a, b: lambda s: s + {random_formula(rng, 3)}")
+        for _ in range(2):
+            assert_followed(make(*rng.uniform(0.1, 1, 2).tolist()))
+
+
+@pytest.mark.parametrize("t0", [0.0, 1000.0])
+def test_no_bump_hides_from_a_tape_that_was_made_without_it(t0, scans):
+    def bumps(height, c, w):
+        return [
+            lambda s: 1 + height * math.exp(-(((s - c) / w) ** 2)) / math.sqrt(math.pi),
+            lambda s: 1 + height * (np.tanh((s - c) / w) - np.tanh((s - c) / w - 1)) / 2,
+            lambda s: 1 + height * 2 / math.pi / (1 + ((s - c) / w) ** 2) ** 2,
+            lambda s: 1 + height * ((s - c - 1) ** 2 < 1) * ((s - c - w + 1) ** 2 < 1),
+        ]
+
+    rng = np.random.default_rng(0)
+    for bump in bumps(0.0, t0 - 0.5, 1.0):
+        assert area(bump, t0=t0).item() == approx(1)
+    for w in 1e-3, 1e-5:
+        for bump in bumps(1 / w, t0 - rng.uniform(0.1, 0.9), w):
+            assert area(bump, t0=t0).item() == approx(2, abs=1e-5)
+    assert not scans
+
+
+def test_what_a_tape_would_get_wrong_is_scanned():
+    def overlapping(a):  # in NumPy the sum of two truths is a truth
+        return lambda s: 1.0 * ((s < a) + (s > -0.5)).astype(float)
+
+    def aliased(s):
+        x = y = 1 * s
+        x += 1
+        return y
+
+    assert area(overlapping(-0.75)).item() == approx(0.75)
+    assert area(overlapping(-0.25)).item() == approx(1)
+    assert area(aliased).item() == approx(0.5)
+
+
+def test_one_scan_serves_delays_that_are_close(scans):
+    def table(s):
+        return np.interp(s, [-9, 0], [-9.0, 0.0])
+
+    for tau in 1.01, 1.1, 1.05:
+        assert area(table, tau).item() == approx(-(tau**2) / 2)
+    assert len(scans) == 1
+
+
+@pytest.mark.parametrize(
+    "beyond",
+    [
+        lambda s: np.log(-1 - abs(s)),
+        lambda s: [1.0][len(s)],
+        lambda s: 1e30 + 0 * s,
+        lambda s: np.sin(1e9 * s),
+    ],
+)
+def test_a_function_may_misbehave_just_past_the_delay(beyond, scans):
+    def history(s):
+        x = np.arctan(9 * np.asarray(s.tolist()))
+        return x if min(s) > -1.02 else np.where(s > -1.02, x, beyond(s))
+
+    expected = math.log(1 + 9.09**2) / 18 - 1.01 * math.atan(9.09)
+    with warnings.catch_warnings(action="error"):
+        assert area(history, 1.01).item() == approx(expected, rel=1e-7)
+    assert scans[-1] == (-1.01, 0)
+
+
+def test_a_series_that_is_changed_in_place_is_read_afresh():
+    series = nk.Series([-1, 0], [1.0, 1.0])
+    first = nk.solve(nk.systems.decay(a=0.0, b=1.0, tau=1.0), series, [0, 0.5], x0=0.0)
+    series.values.numpy()[:] = 1, 3
+    assert area(series).item() == approx(2)
+    series.kind = "previous"
+    assert area(series).item() == approx(1)
+    series.times[0] = -2
+    series.kind = "linear"
+    assert area(series).item() == approx(2.5)
+    rest = nk.solve(nk.systems.decay(a=0.0, b=1.0, tau=1.0), first, [0.5, 1])
+    assert rest.x[-1].item() == approx(1)
+
+
+def test_an_earlier_solution_serves_many_backward_passes_and_is_then_freed():
+    c = leaf(2.0)
+    earlier = nk.solve(nk.systems.decay(a=0.0, b=0.0), c, [-5, 0])
+    with torch.no_grad():
+        assert area(earlier).item() == approx(2)
+    for tau in 1.0, 1.0, 0.95, 3.0:
+        assert torch.autograd.grad(area(earlier, tau), c)[0].item() == approx(tau)
+    run = weakref.ref(earlier.run)
+    del earlier
+    gc.collect()
+    assert run() is None
