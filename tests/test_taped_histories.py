@@ -1,5 +1,6 @@
 """History functions that are followed from a tape, and what is kept from one solve to the next."""
 
+import dataclasses
 import functools
 import gc
 import math
@@ -196,3 +197,79 @@ def test_an_earlier_solution_serves_many_backward_passes_and_is_then_freed():
     del earlier
     gc.collect()
     assert run() is None
+
+
+@dataclasses.dataclass
+class Ramp:
+    slope: float
+    rising: np.bool_ | bool = True
+
+    def level(self, s):
+        return self.slope * s if self.rising else 0 * s
+
+    def __call__(self, s):
+        return 1 + self.level(s)
+
+
+class Wave(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.height = torch.nn.Parameter(leaf(2.0))
+
+    def forward(self, s):
+        return self.height * torch.cos(s)
+
+
+def test_the_attributes_of_objects_are_read_at_each_solve(scans):
+    ramp = Ramp(1.0)
+    forms = ramp, ramp.__call__, lambda s: ramp(s), lambda s: 1 + ramp.level(s)
+    for ramp.slope, ramp.rising, expected in (1.0, True, 0.5), (4.0, True, -1), (4.0, False, 1):
+        assert [area(form).item() for form in forms] == approx([expected] * len(forms))
+    assert not scans
+    for ramp.rising, expected in (np.True_, -1), (np.False_, 1):
+        assert area(ramp).item() == approx(expected)
+
+
+def test_an_attribute_that_only_a_helper_names_is_not_missed():
+    ramp = Ramp(1.0)
+
+    def helper(given, s):
+        return given.slope * s
+
+    for ramp.slope in 1.0, 4.0:
+        assert area(lambda s: ramp.rising * helper(ramp, s)).item() == approx(-ramp.slope / 2)
+
+
+def test_a_module_needs_no_scan_until_it_has_a_hook(scans):
+    wave = Wave()
+    area(wave).backward()
+    assert wave.height.grad.item() == approx(math.sin(1))
+    assert not scans
+    wave.register_forward_hook(lambda module, given, x: 3 * x)
+    assert area(wave).item() == approx(6 * math.sin(1))
+
+
+def test_gradients_reach_the_tensors_in_a_taped_function(scans):
+    def history(s):
+        a, b = p
+        smooth = a * torch.sin(b * s) - torch.cos(s * c) / (b + s**2) + (a - s) ** c
+        return torch.where(s > -0.5, smooth, torch.tanh(a * s) * (b * s).exp() + (c - s).log())
+
+    nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(30))
+    for values in [0.5, 2.0], [1.5, 0.3]:
+        leaves = p, root = leaf(values), leaf(1.2)
+        c = root**2
+        integral = sum(weights @ history(middle + nodes / 4) / 4 for middle in (-0.75, -0.25))
+        expected = torch.autograd.grad(integral + history(nodes[:1] * 0), leaves, retain_graph=True)
+        x = nk.solve(nk.systems.decay(a=0.0, b=1.0, tau=1.0), history, [0, 1]).x[-1]
+        for ours, theirs in zip(torch.autograd.grad(x, leaves), expected, strict=True):
+            assert ours.tolist() == approx(theirs.tolist(), rel=1e-6)
+    assert not scans
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize("plain", [float, lambda b: b.item(), lambda b: math.fabs(b)])
+def test_a_tensor_that_is_used_as_a_number_gets_no_gradient_that_way(plain):
+    b = leaf(3.0)
+    area(lambda s: b * plain(b) + 0 * s).backward()
+    assert b.grad.item() == approx(3)

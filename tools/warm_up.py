@@ -4,7 +4,7 @@ import nddekit as nk
 
 
 def warm_up() -> None:
-    """Use each part that is compiled by itself: the solver, its sampler and integrals, the filter."""
+    """Use each part that is compiled by itself: solver, sampler, integrals and filter."""
     nk.solve(nk.systems.logistic(), 2.0, [0, 1])
     nk.solve(nk.systems.logistic(), lambda s: 2 + s, [0, 1])
     spread = nk.equation(lambda t, x: -nk.average(lambda s: x(t - s), nk.Uniform(0, 1)))

@@ -138,8 +138,10 @@ class History:
         past = taped_past(self.mark, source, end - reach, end, FUNCTION_RTOL * self.rtol)
         if past:
             past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
+            if not self.adaptive:  # fixed steps stop only on its jumps and corners
+                past.table[past.table[:, LEVEL] > 0, LEVEL] = SMOOTH
             return past
-        if end != self.t0:
+        if end != self.t0 or self.mark.learned or not self.mark.complete:
             return self._scan(source(), end, reach)
         # A scan costs many small solves, so it is kept, and made to serve the delays nearby too.
         numbers = np.array(self.mark.numbers, float).tobytes()

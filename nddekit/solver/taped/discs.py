@@ -43,7 +43,7 @@ OWN, WIDE = range(2)
 MIDDLE = len(POINTS) // 2
 CELLS_IN_SLIVER = 16  # a switch is located to a run of no more cells than this
 TRIES_FOR_CUT = 400  # evaluations; more mean that the radii are too coarse to locate it
-SLACK = 10  # between its test points a quartic may be this much worse than the tolerance
+HIDDEN = 10  # between its test points a quartic may be this much worse than the tolerance
 MOST_NUMBERS = 1_000_000  # in the coefficients
 # While pieces are being halved, each row of their table links to the next in time.
 NEXT, HALVED = EARLIEST, LATEST
@@ -239,6 +239,7 @@ def fit_quartic(values: np.ndarray, coef: np.ndarray) -> float:
 def refine(
     tape: np.ndarray,
     results: np.ndarray,
+    slack: np.ndarray,
     numbers: np.ndarray,
     values: np.ndarray,
     radii: np.ndarray,
@@ -277,8 +278,8 @@ def refine(
                 scale[column] = least
             size = max(scale[column], abs(values[n, 0]), abs(values[n, MIDDLE]), abs(values[n, -1]))
             steepness = abs(values[n, -1] - values[n, 0]) / width
-            allowed = tolerance * size + TIME_ROUNDING * abs(left) * steepness
-            seen = radii[n, OWN] <= allowed or radii[n, WIDE] <= SLACK * size
+            allowed = slack[column] * tolerance * size + TIME_ROUNDING * abs(left) * steepness
+            seen = radii[n, OWN] <= allowed or radii[n, WIDE] <= HIDDEN * slack[column] * size
             followed &= seen and misfit <= allowed
         if not followed:
             if width < sliver or count + 2 > len(table):
@@ -296,13 +297,17 @@ def refine(
 
 def follow(
     tape: np.ndarray,
-    results: np.ndarray,
     numbers: np.ndarray,
     first: float,
     last: float,
     tolerance: float,
+    slack: np.ndarray,
+    results: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A `Past` of the results on [first, last], which has no pieces if the bounds do not serve."""
+    """A `Past` of the results on [first, last], which has no pieces if the bounds do not serve.
+
+    Each result is followed to its `slack` times the tolerance.
+    """
     columns = len(results)
     room = min(2 * MAX_PIECES, max(MOST_NUMBERS // (TERMS * columns), 4 * FIRST_PIECES))
     linked = np.empty((room, COLUMNS))
@@ -325,7 +330,7 @@ def follow(
     count = cuts = find_cuts(tape, numbers, value, radii, first, last, sliver, linked)
     if cuts >= 0:
         count = first_pieces(linked, cuts, first, last)
-        work = tape, results, numbers, values, radii
+        work = tape, results, slack, numbers, values, radii
         count = refine(*work, length, sliver, tolerance, count, linked, quartics, scale)
 
     count = max(count, 0)
@@ -366,6 +371,6 @@ _DIGEST = hashlib.sha256(b"".join((_PACKAGE / name).read_bytes() for name in _SO
 def compiled() -> Callable[..., Any]:
     """`follow`, compiled or loaded from Numba's cache on disk."""
     follow.__qualname__ = f"follow_{_DIGEST[:12]}_{numba.config.BOUNDSCHECK or 0}"
-    signature = "(i8[:, ::1], i8[::1], f8[::1], f8, f8, f8)"
+    signature = "(i8[:, ::1], f8[::1], f8, f8, f8, f8[::1], i8[::1])"
     with as_one_unit(follow.__qualname__, "its sampler of histories"):
         return cached(follow, signature, _nrt=True)

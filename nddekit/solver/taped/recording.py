@@ -1,5 +1,6 @@
 """Getting a function's tape, and trusting it only once it has matched the function."""
 
+import dis
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, ModuleType
@@ -9,16 +10,19 @@ import numpy as np
 import torch
 
 from nddekit.arrays import as_array
-from nddekit.engine.mesh import LEFT, WIDTH
+from nddekit.engine.mesh import LEFT, LEVEL, TERMS, WIDTH
 from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past, evaluate
 from nddekit.models.watching import nested
 
 from ..functions import OverTimes
 from .fingerprint import Fingerprint, rebuilt
-from .tape import MEANINGS, NUMBER, TIME, Recorder, Symbols, Untaped
+from .slopes import slopes, with_gradient
+from .tape import DIFFERENTIABLE, MEANINGS, NUMBER, TIME, Recorder, Symbols, Untaped
 
 MOST_TAPES = 256
+MOST_LEARNED = 64  # numbers
+SLOPE_SLACK = 1000.0  # the tolerance of their derivatives, over that of the values
 AGREEMENT = {torch.float64: 1e-11, torch.float32: 1e-6}  # of the largest value
 
 _tapes: dict[Hashable, "Tape | None"] = {}
@@ -51,22 +55,38 @@ class Tape:
         self.dtype = function.example.dtype
         if results.shape != (1,) * function.together + self.shape:
             raise Untaped
-        self.results = results.at.flatten()
+        self.values = results.at.flatten()
+        places = [first + i for first, x in mark.learned.items() for i in range(x.numel())]
+        if len(places) > MOST_LEARNED:
+            raise Untaped
+        self.results = np.concatenate(
+            [self.values, *(slopes(recorder, self.values, p) for p in places)]
+        )
+        self.slack = np.where(np.arange(len(self.results)) < len(self.values), 1, SLOPE_SLACK)
         self.operations = np.array([*recorder.operations])
         self.constants = [*map(float.fromhex, recorder.constants)]
         self.trusted = False
 
-    def past(self, numbers: list[float], first: float, last: float, bound: float) -> Past | None:
+    def past(self, mark: Fingerprint, first: float, last: float, bound: float) -> Past | None:
         """The function on [first, last], or None if it is undefined or singular somewhere there."""
-        given = np.array(numbers + self.constants, np.float64)
-        table, coef, start = _follow()(self.operations, self.results, given, first, last, bound)
+        numbers = np.array(mark.numbers + self.constants, np.float64)
+        problem = self.operations, numbers, first, last, bound, self.slack
+        table, coef, start = _follow()(*problem, self.results)
         if not len(coef):
             return None
-        if len(self.shape) != 1:
+        if mark.learned:
+            # Step control cannot see the derivatives, so steps stop on the knots. They stop on
+            # those knots' echoes too, if the derivatives are rougher than the values.
+            rougher = len(coef) > len(_follow()(*problem, self.values)[1])
+            table[:, LEVEL] = np.minimum(table[:, LEVEL], 1 if rougher else TERMS - 1)
+            lanes = coef.reshape(*coef.shape[:2], -1, len(self.values))
+            starts = start.reshape(lanes.shape[2:])
+            coef, start = with_gradient(lanes, starts, self.shape, *mark.learned.values())
+        elif len(self.shape) != 1:
             coef = coef.reshape(*coef.shape[:2], *self.shape)
             start = start.reshape(self.shape)
         if self.dtype is not torch.float64:
-            return Past(table, *(torch.tensor(x, dtype=self.dtype) for x in (coef, start)))
+            return Past(table, *(torch.as_tensor(x).to(self.dtype) for x in (coef, start)))
         return Past(table, coef, start)
 
     def matches(self, past: Past, function: OverTimes) -> bool:
@@ -77,7 +97,7 @@ class Tape:
         ours = evaluate(past.table, as_array(past.coef), times)
         ours[-1] = as_array(past.start)
         bound = AGREEMENT.get(self.dtype, 0) * abs(ours).max(0)
-        return not theirs.requires_grad and bool((abs(as_array(theirs) - ours) <= bound).all())
+        return bool((abs(as_array(theirs) - ours) <= bound).all())
 
 
 def taped_past(
@@ -89,7 +109,7 @@ def taped_past(
     if tape is None:
         key = key, tuple(number for number in mark.numbers if type(number) is int)
         tape = _tape(key, mark, function, whole=True)
-    past = tape and tape.past(mark.numbers, first, last, bound)
+    past = tape and tape.past(mark, first, last, bound)
     if tape and past and not tape.trusted:
         if not tape.matches(past, function()):
             _tapes[key] = None
@@ -126,13 +146,18 @@ def _follow() -> Callable[..., Any]:
 
 def _stand_in(recorder: Recorder, value: Any) -> Any:
     """What takes the place of a library, or of one of its functions, in a twin."""
-    if isinstance(value, CodeType) and any(code.co_exceptiontable for code in nested(value)):
-        raise Untaped  # it might catch a symbol's refusal
+    if isinstance(value, CodeType) and any(map(_may_pry, nested(value))):
+        raise Untaped
     if isinstance(value, ModuleType):
         return _Library(recorder, value)
     if callable(value) and value in MEANINGS:
         return _Function(recorder, value)
     return value
+
+
+def _may_pry(code: CodeType) -> bool:
+    """Whether it could tell a twin from the original, by catching an error or by `is`."""
+    return bool(code.co_exceptiontable) or dis.opmap["IS_OP"] in code.co_code[::2]
 
 
 class _Library:
@@ -155,6 +180,9 @@ class _Function:
     def __call__(self, first: Any, /, *args: Any, **options: Any) -> Any:
         if not _holds_symbols([first, args, *options.values()]):
             return self._function(first, *args, **options)
+        if self._function not in DIFFERENTIABLE:
+            for operand in filter(_holds_symbols, [first, *args]):
+                self._recorder.detach(operand)
         return MEANINGS[self._function](self._recorder.symbols(first), *args, **options)
 
 

@@ -32,6 +32,7 @@ class Recorder:
         self.operations: dict[tuple[int, ...], int] = {}
         self.path: dict[int, bool] = {}  # how each condition is answered in the present call
         self.paths = 0
+        self.detached: set[int] = set()  # the results that were used as plain numbers
 
     def note(self, operation: int, a: int = 0, b: int = 0, c: int = 0) -> int:
         """The position of an operation, which is added if it is new."""
@@ -52,6 +53,12 @@ class Recorder:
     def _constant(self, number: float) -> int:
         place = self.constants.setdefault(float(number).hex(), len(self.constants))
         return self.note(NUMBER, self.given + place)
+
+    def detach(self, value: Any) -> "Symbols":
+        """The same, for a use that autograd would not follow."""
+        symbols = self.symbols(value)
+        self.detached.update(symbols.at.flat)
+        return symbols
 
     def apply(self, operation: int, *operands: Any) -> "Symbols":
         """An operation on each entry, with NumPy's broadcasting."""
@@ -270,7 +277,7 @@ FUNCTIONS: dict[str, Callable[..., Symbols]] = {
 METHODS = FUNCTIONS | {
     "double": lambda x: _as_floats(x, float),
     "astype": _as_floats,
-    "item": lambda x: x.reshape(()),
+    "item": lambda x: x.recorder.detach(x).reshape(()),
     "sum": _sum,
 }
 MEANINGS = {
@@ -280,3 +287,6 @@ MEANINGS = {
     if hasattr(library, name)
 }
 MEANINGS[float] = lambda x: _as_floats(x, float).reshape(())
+# NumPy's reshape makes a twin's arrays, and calls a tensor's own method.
+DIFFERENTIABLE = {np.reshape, *(getattr(torch, name, None) for name in FUNCTIONS)}
+DIFFERENTIABLE -= {torch.tensor, torch.as_tensor}
