@@ -41,6 +41,7 @@ from . import tape as op
 EPS = 2.0**-52
 OWN, WIDE = range(2)
 MIDDLE = len(POINTS) // 2
+END = len(POINTS) - 1
 CELLS_IN_SLIVER = 16  # a switch is located to a run of no more cells than this
 TRIES_FOR_CUT = 400  # evaluations; more mean that the radii are too coarse to locate it
 HIDDEN = 10  # between its test points a quartic may be this much worse than the tolerance
@@ -276,8 +277,10 @@ def refine(
             least = (abs(values[n, MIDDLE]) - radii[n, OWN]) * width / length
             if least > scale[column]:
                 scale[column] = least
-            size = max(scale[column], abs(values[n, 0]), abs(values[n, MIDDLE]), abs(values[n, -1]))
-            steepness = abs(values[n, -1] - values[n, 0]) / width
+            size = max(
+                scale[column], abs(values[n, 0]), abs(values[n, MIDDLE]), abs(values[n, END])
+            )
+            steepness = abs(values[n, END] - values[n, 0]) / width
             allowed = slack[column] * tolerance * size + TIME_ROUNDING * abs(left) * steepness
             seen = radii[n, OWN] <= allowed or radii[n, WIDE] <= HIDDEN * slack[column] * size
             followed &= seen and misfit <= allowed
