@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from .jumps import any_fired, forget_gathered, gather_events, is_negligible, jump_across
 from .kicks import kick_across
 from .lookups import edges, hold, level_ahead, move, probe, settle
-from .mesh import NO_JUMP, SMOOTH, append_break, resolve
+from .mesh import NEAR, NO_JUMP, SMOOTH, append_break, resolve
 from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, SLIDING, fail
 from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, sized
 from .resolution import stage_range
@@ -31,6 +31,8 @@ SCAN = 32  # intervals of that quartic in which to look for its turning points
 LOCATION_RTOL = 1e-5  # times rtol: how closely a crossing is located, as a fraction of the step
 LOCATION_LIMIT = 1e-15
 AT_ONCE = 1e-9  # of a step: a crossing this near the start is made without taking a step
+APPROACH = 0.99  # of the way to a crossing, if it is beyond NEAR_START; see `must_close_in`
+NEAR_START = 1e-4
 SPEED_SHIFT = 1e-4  # of a step, for the central difference that gives dα/dt
 SPEED_ROUNDING = 1e-9  # of t: that difference must be far wider than the rounding of t
 MOST_SPEED_SHIFT = 0.25
@@ -278,6 +280,8 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
         else:
             low = middle
     strays_at(w, n, high)
+    if w.lookups.any_integral and must_close_in(w, n, high):
+        return mesh.time + APPROACH * high * mesh.width[n]
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
     crossing.speed = speed_at(w, n, crossing.lookup, high)
@@ -294,6 +298,17 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
             return end
         fail(w, SLIDING, crossing.lookup)
     return mesh.time
+
+
+def must_close_in(w: Work, n: int, u: float) -> bool:
+    """Whether to stop short of the jump that a lookup meets at a fraction u of step n.
+
+    A distributed delay finds that jump again in the past, where it must lie just on the step's end.
+    The trial's polynomial places it that well only near its own start.
+    """
+    j = w.crossing.stray
+    jumping = 0 <= level_ahead(w, j, w.crossing.heading) <= w.lookups.blur[j]
+    return jumping and u > NEAR_START and u * w.mesh.width[n] > NEAR * w.mesh.resolution
 
 
 def bracket_crossing(w: Work, n: int) -> tuple[float, float]:

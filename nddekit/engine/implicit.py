@@ -23,7 +23,7 @@ from .newton import factor_matrix, solve_matrix
 from .outcome import NO_LOOKUP
 from .primitives import TINY
 from .resolution import reset_gauges, watch_gauges
-from .step import first_slot
+from .step import first_slot, has_settled
 from .tolerance import scaled_size
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def take_defect(w: Work, n: int, i: int, row: int) -> None:
     t = w.mesh.left[n] + u * h
     slot = first_slot(w, n) + i
     w.rows.mix(step.z, 0, powers(u), coef, TERMS)
-    look_up(w, n, n, slot, t, 0.5 - u)
+    look_up(w, n, n, slot, t, u)
     w.field.evaluate(slot, t, step.z, h, step.k, row)
     w.rows.mix(step.spare, 0, rates(w.mesh, n, u), coef, TERMS)
     w.rows.add(step.k, row, -h, step.spare, 0)
@@ -156,7 +156,7 @@ def untake_implicit_step(w: Work, n: int) -> bool:
 
     # One pass is enough, unless M has left something out.
     converged = False
-    for _ in range(MOST_SWEEP_PASSES):
+    for passes in range(MOST_SWEEP_PASSES):
         for i in range(1, TERMS):
             w.rows.put(sweep.lam_k, i, 1.0, advanced, i)
         solve_matrix(w, sweep.lam_k)
@@ -164,7 +164,7 @@ def untake_implicit_step(w: Work, n: int) -> bool:
             untake_defect(w, n, i, i)
         w.rows.add(sweep.lam, 0, 1.0, advanced, 0)
         w.rows.put(advanced, 0, 0.0, advanced, 0)
-        converged = w.rows.largest(advanced, TERMS) <= negligible
+        converged = has_settled(w, n, passes, negligible)
         if converged:
             break
     w.rows.discard(sweep.advanced, n)

@@ -14,7 +14,6 @@ from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, Ints, Weights, inline, s
 if TYPE_CHECKING:
     from .work import Work
 
-AT_START = 0.5  # the `side` of a stage at the start of its step
 ROUNDING = 3e-16  # of the times that a lookup's own is made from
 
 
@@ -33,6 +32,7 @@ class Lookups:
     lag: Floats = sized("lookups")  # t - α_j, where that is constant
     any_varying: int
     any_neutral: int
+    any_integral: int
     shortest: float  # of the state's constant lags
 
     segment: Ints = sized("lookups")
@@ -47,11 +47,11 @@ class Lookups:
 
 
 @inline
-def look_up(w: Work, n: int, newest: int, slot: int, t: float, side: float) -> None:
-    """Fill z[1:] for a stage of step n at the time t, reading no piece after `newest`.
+def look_up(w: Work, n: int, newest: int, slot: int, t: float, c: float) -> None:
+    """Fill z[1:] at the time t, a fraction c into step n, reading no piece after `newest`.
 
     A lookup never leaves its segment, so f is smooth throughout a step, and a stage on a
-    breakpoint sees the step's own side. Between other pieces, the sign of `side` breaks a tie.
+    breakpoint sees the step's own side. Between other pieces, it leans to the step's middle.
     """
     lookups = w.lookups
     mesh = w.mesh
@@ -59,13 +59,13 @@ def look_up(w: Work, n: int, newest: int, slot: int, t: float, side: float) -> N
     for j in range(lookups.count):
         s = varying_time(w, slot, j, t) if lookups.varying[j] else t - lookups.lag[j]
         if not lookups.replaying:
-            piece = piece_at(w, j, s + side * mesh.resolution, n)
+            piece = piece_at(w, j, s + (0.5 - c) * mesh.resolution, n)
             lookups.cursor[j] = piece
             if piece == n:
                 w.step.overlaps = 1
                 piece = newest
             # Rounding must not move a state that is just leaving 0, as it may be under a root.
-            starting = side == AT_START and not lookups.varying[j]
+            starting = c == 0 and not lookups.varying[j]
             if starting and abs(s - mesh.left[piece]) < ROUNDING * (abs(t) + abs(s)):
                 s = mesh.left[piece]
             lookups.at[slot, j] = s
@@ -76,7 +76,7 @@ def look_up(w: Work, n: int, newest: int, slot: int, t: float, side: float) -> N
         if lookups.staircase[j]:
             w.rows.put(z, 1 + j, lookups.stair[j], z, 1 + j)
         elif lookups.integral[j]:
-            w.field.integrate(j, slot, n, newest, t, side)
+            w.field.integrate(j, slot, n, newest, t, c)
         elif w.field.carrying:
             slope = w.step.spare
             w.rows.mix(slope, 0, reading_rate(w, j, piece, u), mesh.coef[piece], TERMS)
@@ -189,7 +189,7 @@ def probe_into(w: Work, slot: int, n: int, u: float) -> None:
     mesh = w.mesh
     outside = w.lookups.outside  # only the stages count as reading beyond a source
     w.rows.mix(w.step.z, 0, powers(u), mesh.coef[n], TERMS)
-    look_up(w, n, n, slot, mesh.left[n] + u * mesh.width[n], 0.5 - u)
+    look_up(w, n, n, slot, mesh.left[n] + u * mesh.width[n], u)
     w.lookups.outside = outside
 
 

@@ -192,7 +192,7 @@ class Field:
         """
         raise NotImplementedError
 
-    def integrate(self, j: int, slot: int, n: int, newest: int, t: float, side: float) -> None:
+    def integrate(self, j: int, slot: int, n: int, newest: int, t: float, c: float) -> None:
         """Fill row 1 + j of z with an integral over the past. The arguments are `look_up`'s."""
         raise NotImplementedError
 

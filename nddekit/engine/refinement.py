@@ -63,9 +63,8 @@ def refine(w: Work, converged: bool) -> bool:
 
 def affordable(w: Work) -> int:
     """The most steps that may still be split."""
-    for j in range(w.lookups.count):
-        if w.lookups.integral[j]:
-            return max(INTEGRAL_GROWTH * w.accuracy.first_steps, INTEGRAL_STEPS)
+    if w.lookups.any_integral:
+        return max(INTEGRAL_GROWTH * w.accuracy.first_steps, INTEGRAL_STEPS)
     return w.options.max_steps
 
 

@@ -49,7 +49,7 @@ def take_stages(w: Work, n: int, newest: int) -> None:
     for i in range(first_stage(w, n), method.stages):
         t = w.mesh.left[n] + method.c[i] * h
         w.rows.mix(step.z, 0, method.a[i], step.k, 1 + i)
-        look_up(w, n, newest, slot + i, t, 0.5 - method.c[i])
+        look_up(w, n, newest, slot + i, t, method.c[i])
         w.field.evaluate(slot + i, t, step.z, h, step.k, 1 + i)
         w.outcome.evaluations += 1
         if w.field.gauges:
@@ -135,18 +135,29 @@ def untake_step(w: Work, n: int) -> bool:
 
     # One pass is enough, unless the step looked into itself and so adds to its own advanced term.
     may_give_up = method.adaptive and not w.lookups.any_neutral
-    for _ in range(FEW_PASSES if may_give_up else MOST_PASSES):
+    for passes in range(FEW_PASSES if may_give_up else MOST_PASSES):
         w.rows.discard(sweep.advanced, n)
         untake_stages(w, n)
         if not w.mesh.overlaps[n]:
             return True
-        if not w.rows.largest(sweep.advanced[n], TERMS) > negligible:
+        if has_settled(w, n, passes, negligible):
             # Over many short steps such remainders add up. Most of one belongs to the step's start.
             w.rows.add(sweep.lam, 0, 1.0, sweep.advanced[n], 0)
             w.rows.discard(sweep.advanced, n)
             return True
         w.rows.product(sweep.lam_k, method.dense_t, sweep.advanced[n])
     return False
+
+
+@inline
+def has_settled(w: Work, n: int, passes: int, negligible: float) -> bool:
+    """Whether the λ that a pass has left with piece n may be dropped.
+
+    An average leaves a little in every short step, which a dose into a fast state would magnify.
+    """
+    if w.lookups.any_integral and passes == 0:
+        return False
+    return not w.rows.largest(w.sweep.advanced[n], TERMS) > negligible
 
 
 def retake_stages(w: Work, n: int) -> None:

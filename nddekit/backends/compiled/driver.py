@@ -126,6 +126,7 @@ class Workspace(Memory):
         self.write("method", **vars(METHODS[method]))
         self.write("lookups", count=lookups, **program.wiring._asdict())
         self.write("lookups", any_neutral=any(program.wiring.neutral))
+        self.write("lookups", any_integral=any(program.wiring.integral))
         self.write(
             "jumps", first_slot=FIRST_SLOT + METHODS[method].stages * (pieces if taped else 1)
         )

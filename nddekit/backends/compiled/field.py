@@ -203,9 +203,9 @@ def seed_shift(field: ModelField, k: int, lam: float) -> None:
 
 
 def integrate(
-    field: ModelField, j: int, slot: int, n: int, newest: int, t: float, side: float
+    field: ModelField, j: int, slot: int, n: int, newest: int, t: float, c: float
 ) -> None:
-    call_routine(field.integrals[j, 0], (field.integrals[j, 1], 0, slot, n, newest, t, side))
+    call_routine(field.integrals[j, 0], (field.integrals[j, 1], 0, slot, n, newest, t, c))
 
 
 def unintegrate(field: ModelField, j: int, slot: int) -> None:

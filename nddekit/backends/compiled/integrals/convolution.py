@@ -10,7 +10,7 @@ Throughout, `w` is the solve's work and `c` is the convolution's.
 import math
 
 from nddekit.engine.lookups import piece_at
-from nddekit.engine.mesh import NEAR, NO_PIECE, locate
+from nddekit.engine.mesh import NO_PIECE, TERMS, locate, powers, rates
 from nddekit.engine.outcome import NO_LOOKUP
 from nddekit.engine.primitives import LAG_SLOT
 
@@ -30,6 +30,7 @@ from .cells import (
 )
 from .gamma import converges, expand, height, is_proper, series_moment, set_kernel, weigh
 from .records import (
+    BY_MEAN,
     BY_SHAPE,
     FRACTION,
     HEAD,
@@ -47,7 +48,7 @@ from .records import (
     WIDTH,
     ConvolutionWork,
 )
-from .routines import LONGER_TAIL, SOFT_SHAPE, is_stage, report_reach, rtol_of, softened_power
+from .routines import LONGER_TAIL, meets_pole, report_reach, rtol_of, softened_power
 
 HEAD_SHELF = LAG_SLOT  # which no evaluation has
 
@@ -171,6 +172,18 @@ def take_piece(w: CompiledWork, c: ConvolutionWork, piece: int, read: int, near:
 
 
 @shared
+def take_point(w: CompiledWork, c: ConvolutionWork, piece: int) -> None:
+    """Take a piece at the lag 0 alone, for a kernel whose mean is 0."""
+    weights = c.kernel.weights
+    u = lag_of(w, c, piece) / w.mesh.width[piece]
+    w.rows.clear(weights)
+    for term in range(TERMS):
+        weights[VALUE, term] = powers(u)[term]
+        weights[BY_MEAN, term] = -rates(w.mesh, piece, u)[term]
+    take_polynomial(w, c, piece)
+
+
+@shared
 def leap_weight(w: CompiledWork, c: ConvolutionWork, piece: int) -> float:
     """κ at the start of a piece, which weighs the movement of a jump there."""
     kernel = c.kernel
@@ -240,7 +253,7 @@ def resume(w: CompiledWork, c: ConvolutionWork, slot: int) -> None:
     convolution.elapsed = kept[FRACTION] * kept[WIDTH]
     convolution.horizon = kept[HORIZON]
     convolution.entering = NO_PIECE
-    if c.kernel.shape < SOFT_SHAPE and w.mesh.rough[n] and is_stage(w, slot):
+    if meets_pole(w, c.kernel.shape, n, slot):
         convolution.entering = entering_piece(w, c, n, int(kept[HEAD]))
 
 
@@ -268,7 +281,11 @@ def take_all(w: CompiledWork, c: ConvolutionWork, slot: int, repeated: bool) -> 
     head = int(kept[HEAD])
     near = c.kernel.nearest
     convolution.shelf = HEAD_SHELF
-    whole = take_piece(w, c, head, min(head, int(kept[NEWEST])), near)
+    read = min(head, int(kept[NEWEST]))
+    if c.kernel.mean == 0:
+        take_point(w, c, read)
+        return
+    whole = take_piece(w, c, head, read, near)
     if repeated:
         return
     convolution.shelf = slot
@@ -287,8 +304,6 @@ def note(w: CompiledWork, c: ConvolutionWork, slot: int, n: int, t: float, u: fl
     convolution = c.convolution
     shape = w.field.when(slot, convolution.job - 1, t, w.step.z)
     mean = w.field.when(slot, convolution.job, t, w.step.z)
-    if mean == 0:
-        mean = NEAR * w.mesh.resolution
     head = n
     if c.cells.landmark != NO_LOOKUP:
         head = piece_at(w, c.cells.landmark, t - dead_time(w, c), n)
@@ -356,7 +371,7 @@ def unpack_slope(c: ConvolutionWork, slot: int, part: int) -> int:
 
 
 def convolve(
-    address: int, backward: int, slot: int, n: int, newest: int, t: float, side: float
+    address: int, backward: int, slot: int, n: int, newest: int, t: float, u: float
 ) -> None:
     """`Field.integrate`, or its transpose, for the convolution whose work is at the address."""
     c = convolution_at(address)
@@ -366,7 +381,7 @@ def convolve(
         resume(w, c, slot)
         unaverage(w, c, slot)
         return
-    repeated = note(w, c, slot, n, t, 0.5 - side)
+    repeated = note(w, c, slot, n, t, u)
     c.convolution.kept[slot, NEWEST] = newest
     head = int(c.convolution.kept[slot, HEAD])
     extend(w, c.cells, head)

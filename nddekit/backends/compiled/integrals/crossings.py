@@ -2,33 +2,25 @@
 
 import math
 
-from nddekit.engine.lookups import (
-    level_ahead,
-    unlook,
-)
-from nddekit.engine.mesh import NO_JUMP
+from nddekit.engine.lookups import level_ahead, unlook
+from nddekit.engine.mesh import NEAR, NO_JUMP
 from nddekit.engine.outcome import NO_LOOKUP
 
 from ..jit import inlined, shared
 from ..memory import CompiledWork
-from .panels import SLOT, evaluate, settle_at, strays, take_node
+from .panels import SLOT, evaluate, settle_at, strays, take_node, tilt
 from .records import IntegralWork
-from .routines import is_stage, rtol_of
+from .routines import SOFT_SHAPE, is_stage, softened_power
 
 NARROWEST = 1e-12  # of v, or else
 NARROWEST_AT_ZERO = 1e-100
 SPEED_SHIFT = 1e-5  # in v, for the difference that gives dα/dv
 WIDE_SHIFT = 0.01  # where that difference would be lost in
 SPEED_ROUNDING = 1e-10  # this fraction of α
-# A gamma kernel's panels never reach the lag 0. So near it, a stage sees each breakpoint moved
-# towards its own side by this fraction of the step, and a jump that is just entering is counted.
-LEAN = 1e-6
-LEAN_RTOL = 10.0  # times rtol, if that is less
-JUST_ENTERING = 4.0  # times that distance
-# A switch is crossed at a time that is known only to about rtol. For one, the stage's time itself
-# leans, and further. The leans of a step's stages cancel in its result.
-SWITCH_LEAN = 1e-3
-SWITCH_LEAN_RTOL = 1e3
+SHIFT_FLOOR = 0.1  # means, that are added to a gamma kernel's lag before it is shifted
+SWITCH_LEAN = 20.0  # resolutions, or else
+SWITCH_LEAN_SHARE = 1e-7  # of the step
+SAME_LAG = 1e-5  # of the step
 
 
 @shared
@@ -69,18 +61,29 @@ def cross(w: CompiledWork, q: IntegralWork, inside: float, outside: float) -> No
     for j in range(q.lookups.count):
         quadrature.passed[j] = place_of(q, j)
     settle_at(q, outside)
-    j = leaper(q) if q.field.carrying or quadrature.backward else NO_LOOKUP
-    speed = 0.0 if j == NO_LOOKUP else speed_of(q, j, outside, outside - inside)
-    share = 1.0 if j == NO_LOOKUP else pole_share(w, q, outside)
     take_node(w, q, outside, abs(outside - inside))
-    if not abs(speed) > 0:
+    j = leaper(q) if q.field.carrying or quadrature.backward else NO_LOOKUP
+    if j == NO_LOOKUP:
         return
-
-    row = 1 + quadrature.lookup
     q.rows.add(leap, 0, 1.0, quadrature.node, 0)
-    q.rows.put(leap, 0, math.copysign(share, outside - inside) / speed, leap, 0)
     crossed = q.lookups.segment[j] + (place_of(q, j) < quadrature.passed[j])
     jump = NO_JUMP if q.lookups.staircase[j] else q.breaks.jump[crossed]
+
+    older = max(inside, outside)  # x may have a corner here, so α and its speed share one side
+    share = pole_share(w, q, j, older)
+    speed = speed_of(q, j, older)
+    if abs(speed) > 0:
+        q.rows.put(leap, 0, math.copysign(1.0, outside - inside) * share / speed, leap, 0)
+        move_leap(w, q, j, jump)
+    settle_at(q, outside)
+
+
+@shared
+def move_leap(w: CompiledWork, q: IntegralWork, j: int, jump: int) -> None:
+    """Add `leap` times δα_j - δT to the integral, or in a sweep do the transpose of that."""
+    quadrature = q.quadrature
+    leap = quadrature.leap
+    row = 1 + quadrature.lookup
     if quadrature.backward:
         q.rows.clear(q.sweep.lam_z)
         q.field.undrift(SLOT, j, w.sweep.lam_z, row, leap, 0, q.sweep.lam_z)
@@ -116,19 +119,20 @@ def leaper(q: IntegralWork) -> int:
 
 
 @shared
-def speed_of(q: IntegralWork, j: int, v: float, onward: float) -> float:
-    """dα_j/dv, on the side of v that `onward` gives, as x may have a corner at v.
+def speed_of(q: IntegralWork, j: int, v: float) -> float:
+    """dα_j/dv, just above v. For a gamma kernel it is found in the lag, which may be tiny.
 
     Its rounding is that of the first lookup's time, on which a switch stands.
     """
     at = q.lookups.at
+    endless = q.quadrature.endless
     speed = 0.0
     for size in (SPEED_SHIFT, WIDE_SHIFT):
-        shift = math.copysign(size, onward)
-        settle_at(q, v + 2 * shift)
+        shift = size * (1 + SHIFT_FLOOR * math.exp(-v)) if endless else size
+        settle_at(q, v + (math.log1p(2 * shift) if endless else 2 * shift))
         far = at[SLOT, j]
         time = at[SLOT, 0]
-        settle_at(q, v + shift)
+        settle_at(q, v + (math.log1p(shift) if endless else shift))
         near = at[SLOT, j]
         settle_at(q, v)
         speed = (4 * (near - at[SLOT, j]) - (far - at[SLOT, j])) / (2 * shift)
@@ -138,39 +142,33 @@ def speed_of(q: IntegralWork, j: int, v: float, onward: float) -> float:
 
 
 @shared
-def pole_share(w: CompiledWork, q: IntegralWork, v: float) -> float:
-    """The factor on a leap, which is 1 unless a jump is just entering a kernel at its pole.
+def pole_share(w: CompiledWork, q: IntegralWork, j: int, v: float) -> float:
+    """The factor on a leap near a gamma kernel's pole, where it is a power of the jump's age.
 
-    With a shape k below 1, the leap then goes like u^(k - 1) along the step. The first stage, at
-    u = 0, is given the value with which the method integrates that power exactly.
+    It undoes the stage's lean, and softens that power on the step that the jump enters with.
     """
     quadrature = q.quadrature
-    method = w.method
     shape = q.field.params[0]
-    if not (quadrature.opening and quadrature.endless and shape < 1 and method.b[1] > 0):
+    if not (quadrature.endless and shape < SOFT_SHAPE):
         return 1.0
-    lag = abs(speed_of(q, 0, v, 1.0))
-    leaned = quadrature.side * q.mesh.resolution + quadrature.opening * switch_lean(w, q) / 2
-    if lag > JUST_ENTERING * leaned:
-        return 1.0
-    missing = 1 / shape
-    for i in range(1, method.stages):
-        missing -= method.b[1 + i] * method.c[i] ** (shape - 1)
-    return missing / method.b[1] * (lag / quadrature.opening) ** (1 - shape)
-
-
-@shared
-def lean(w: CompiledWork, n: int, slot: int) -> float:
-    """How far an evaluation leans to its side, in units of the resolution."""
-    if not is_stage(w, slot):  # then its step has no length
-        return 1.0
-    return max(min(LEAN, LEAN_RTOL * w.options.rtol) * w.mesh.width[n] / w.mesh.resolution, 1.0)
+    h = w.mesh.width[quadrature.n]
+    seen = abs(speed_of(q, j if q.lookups.causal[j] else 0, v))
+    age = seen - quadrature.lean - q.lookups.causal[j] * tilt(q)
+    before_step = abs(age - quadrature.fraction * h)
+    if quadrature.at_pole and before_step < SAME_LAG * h + NEAR * q.mesh.resolution:
+        return softened_power(w, shape, quadrature.fraction) * (h / seen) ** (shape - 1)
+    return (age / seen) ** (shape - 1) if age > 0 and seen > 0 else 1.0
 
 
 @inlined
-def switch_lean(w: CompiledWork, q: IntegralWork) -> float:
-    """How far a stage's time leans, as a fraction of the step."""
-    rtol = rtol_of(w)
-    if not w.lookups.any_varying:  # then the switch is crossed at a time that is known exactly
-        return q.quadrature.switching * min(LEAN, rtol)
-    return q.quadrature.switching * min(SWITCH_LEAN, SWITCH_LEAN_RTOL * rtol)
+def switch_lean(w: CompiledWork, q: IntegralWork, slot: int) -> float:
+    """How far to move a stage's time towards the middle of its step.
+
+    It then sees its own side of a switch that is crossed at an end of the step.
+    """
+    quadrature = q.quadrature
+    if not (quadrature.switching and is_stage(w, slot)):
+        return 0.0
+    h = w.mesh.width[quadrature.n]
+    reach = min(max(SWITCH_LEAN * w.mesh.resolution, SWITCH_LEAN_SHARE * h), h)
+    return (0.5 - quadrature.fraction) * reach

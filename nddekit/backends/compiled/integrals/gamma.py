@@ -13,9 +13,8 @@ from nddekit.engine.mesh import TERMS
 from nddekit.engine.primitives import Floats
 
 from ..jit import inlined, shared
-from . import gamma_spread
 from .records import BY_MEAN, BY_SHAPE, LEAP, ORDER, VALUE, GammaKernel
-from .routines import FINEST, RTOL_SHARE
+from .routines import FINEST, spread_of, tolerance_of
 
 INVERSE = 1 / np.arange(1, ORDER + TERMS + 1)
 
@@ -26,7 +25,6 @@ SLOPE_RANGE = math.factorial(ORDER) ** (1 / ORDER)
 BEND_RANGE = math.sqrt(2) * math.factorial(ORDER // 2) ** (1 / ORDER)
 NARROW = 3.0  # a kernel with less spread than this has no weight within reach of its pole
 LONGEST = 1e290
-COARSEST = 1e-4  # of the tolerances
 # When a dose comes later, so does the decay that follows it. In a fast state those two derivatives
 # are huge and nearly cancel, so a series is then held to this share of the tolerance.
 JUMP_SHARE = 1e-5
@@ -35,10 +33,10 @@ SHRINKAGE = 0.85  # of a range that is too wide
 
 @inlined
 def set_kernel(kernel: GammaKernel, shape: float, mean: float, rtol: float, jumpy: int) -> None:
-    """A large shape gets more digits, as the derivative in it is far smaller than its terms."""
+    """Take on a shape and a mean."""
     if shape != kernel.shape or rtol != kernel.rtol or jumpy != kernel.jumpy:
-        kernel.tolerance = min(max(RTOL_SHARE * rtol / max(shape, 1.0), FINEST), COARSEST)
-        kernel.spread = gamma_spread(shape, kernel.tolerance / RTOL_SHARE)
+        kernel.tolerance = tolerance_of(rtol, shape)
+        kernel.spread = spread_of(rtol, shape)
         truncation = max(JUMP_SHARE * kernel.tolerance, FINEST) if jumpy else kernel.tolerance
         kernel.convergence = truncation ** (1 / ORDER)
     kernel.shape = shape
@@ -51,8 +49,8 @@ def set_kernel(kernel: GammaKernel, shape: float, mean: float, rtol: float, jump
 
 @inlined
 def is_proper(kernel: GammaKernel) -> bool:
-    """Whether the shape and the mean are positive, and the lags are within a double's range."""
-    return kernel.shape > 0 and kernel.mean > 0 and kernel.mean * (1 + kernel.spread) < LONGEST
+    """Whether it is a kernel at all, and its lags are within a double's range."""
+    return kernel.shape > 0 and kernel.mean >= 0 and kernel.mean * (1 + kernel.spread) < LONGEST
 
 
 @inlined

@@ -45,7 +45,6 @@ ORDER = 12  # at which an error is taken to grow with the panel's width
 SLOPE_SLACK = 100.0  # times the integral's tolerance, for its derivatives
 PIECES_PER_GAP = 3  # that a lookup may pass from one node to the next
 GAUGE_PER_PANEL = 3.0  # times what a gauge may move in a step
-NEAR_POLE = -8.0  # the v below which a stage leans fully; see `crossings.LEAN`
 
 SLOT = SCRATCH_SLOT  # each node is transposed as soon as it has been evaluated
 
@@ -54,8 +53,7 @@ SLOT = SCRATCH_SLOT  # each node is transposed as soon as it has been evaluated
 def read(q: IntegralWork, v: float) -> int:
     """Fill the integrand's z at v. Return the first lookup that is outside its segment, if any."""
     quadrature = q.quadrature
-    quadrature.tilt = quadrature.side if v < NEAR_POLE else min(max(quadrature.side, -0.5), 0.5)
-    look_up(q, quadrature.n, quadrature.newest, SLOT, v, quadrature.tilt)
+    look_up(q, quadrature.n, quadrature.newest, SLOT, v, quadrature.fraction)
     for j in range(q.lookups.count):
         s = time_of(q, j)
         low, high = edges(q, j)
@@ -68,7 +66,13 @@ def read(q: IntegralWork, v: float) -> int:
 @inlined
 def time_of(q: IntegralWork, j: int) -> float:
     """α_j, moved a little so that a stage on a breakpoint sees its own step's side."""
-    return q.lookups.at[SLOT, j] + q.lookups.causal[j] * q.quadrature.tilt * q.mesh.resolution
+    return q.lookups.at[SLOT, j] + q.lookups.causal[j] * tilt(q)
+
+
+@inlined
+def tilt(q: IntegralWork) -> float:
+    """By how much."""
+    return (0.5 - q.quadrature.fraction) * q.mesh.resolution
 
 
 @shared

@@ -11,26 +11,34 @@ Throughout, `w` is the solve's work and `q` is the integrand's.
 
 import math
 
-from nddekit.engine.lookups import (
-    AT_START,
-)
 from nddekit.engine.outcome import NO_LOOKUP
 
 from ..field import _pull, _push, _run
 from ..jit import inlined, shared
 from ..memory import CompiledWork
 from ..numba_internals import reader_of, work_at
-from . import gamma_spread
-from .crossings import bracket, cross, lean, narrowest, switch_lean
+from .crossings import bracket, cross, narrowest, switch_lean
 from .panels import SLOT, evaluate, settle_at, strays, take_panel, try_panel
 from .records import NOTES, IntegralWork
-from .routines import FINEST, LONGER_TAIL, RTOL_SHARE, is_stage, report_reach, rtol_of
+from .routines import (
+    LONGER_TAIL,
+    SOFT_SHAPE,
+    is_stage,
+    meets_pole,
+    report_reach,
+    rtol_of,
+    spread_of,
+    tolerance_of,
+)
 
+TYPICAL = 0.37  # a v in the bulk of the range, in units of a gamma kernel's width
+GUESS_SHARE = 0.01
 FIRST_WIDTH = 5.0
 STRETCH = 1.2  # a panel may be this much wider than planned, if it then reaches the end
 ROOMY = 0.7  # a panel with less crowding than this is followed by one twice as wide
 MOST_PANELS = 200_000  # tries, after which the integral is NaN
 MOST_LENGTHENINGS = 20
+POLE_DEPTH = 50.0
 
 integral_at = reader_of(IntegralWork)
 
@@ -39,9 +47,7 @@ integral_at = reader_of(IntegralWork)
 def march(w: CompiledWork, q: IntegralWork, v: float, end: float) -> bool:
     """Take the panels from v to `end`, which may be the lesser. Say if they got there."""
     quadrature = q.quadrature
-    for j in range(q.lookups.count):
-        q.lookups.segment[j] = q.breaks.opening[q.lookups.source[j]]
-    settle_at(q, v)
+    rewind(q, v)
     stop = plan(v, math.copysign(FIRST_WIDTH, end), end)
     for _ in range(MOST_PANELS):
         width = stop - v
@@ -67,6 +73,14 @@ def march(w: CompiledWork, q: IntegralWork, v: float, end: float) -> bool:
     return False
 
 
+@shared
+def rewind(q: IntegralWork, v: float) -> None:
+    """Put the lookups at v, as the segments that they were in may be gone."""
+    for j in range(q.lookups.count):
+        q.lookups.segment[j] = q.breaks.opening[q.lookups.source[j]]
+    settle_at(q, v)
+
+
 @inlined
 def plan(v: float, width: float, end: float) -> float:
     """Where the next panel stops."""
@@ -90,20 +104,21 @@ def cover(w: CompiledWork, q: IntegralWork) -> bool:
     """Take all the panels. A gamma kernel's run outwards from its bulk, which sets their scale."""
     quadrature = q.quadrature
     rtol = rtol_of(w)
-    quadrature.tolerance = max(RTOL_SHARE * rtol, FINEST)
+    quadrature.tolerance = tolerance_of(rtol, 1.0)
     quadrature.oldest = math.inf
     q.mesh.resolution = w.mesh.resolution
     q.lookups.outside = NO_LOOKUP
     q.field.linearising = q.field.carrying | quadrature.backward
     q.step.overlaps = 0
-    for i in range(q.rows.states):
-        quadrature.gathered[i] = 0.0
-        quadrature.scale[i] = 0.0
+    guess_scale(q)
     if not quadrature.endless:
         return march(w, q, 0.0, 1.0)
-    spread = gamma_spread(q.field.params[0], rtol)
+    spread = spread_of(rtol, q.field.params[0])
+    depth = spread
+    if quadrature.at_pole:  # a jump that is just entering lies within the resolution of the lag 0
+        depth = max(depth, POLE_DEPTH)
     v = math.log1p(spread)
-    if not (0 < spread < math.inf and march(w, q, 0.0, v) and march(w, q, 0.0, -spread)):
+    if not (0 < spread < math.inf and march(w, q, 0.0, v) and march(w, q, 0.0, -depth)):
         return False
     for _ in range(MOST_LENGTHENINGS):
         if not tail_matters(q, v):
@@ -113,6 +128,19 @@ def cover(w: CompiledWork, q: IntegralWork) -> bool:
             return False
         v = math.log1p(spread)
     return False
+
+
+@shared
+def guess_scale(q: IntegralWork) -> None:
+    """Begin the sums. The first panel may be a sliver, in which the integrand is mere rounding."""
+    quadrature = q.quadrature
+    v = TYPICAL / math.sqrt(max(q.field.params[0], 1.0)) if quadrature.endless else TYPICAL
+    rewind(q, v)
+    evaluate(q, v)
+    for i in range(q.rows.states):
+        guess = GUESS_SHARE * v * abs(quadrature.node[0, i])
+        quadrature.scale[i] = guess if guess < math.inf else 0.0
+        quadrature.gathered[i] = 0.0
 
 
 @shared
@@ -144,8 +172,8 @@ def begin(w: CompiledWork, q: IntegralWork, slot: int, t: float) -> None:
     kept = quadrature.kept[slot]
     kept[0] = quadrature.n
     kept[1] = quadrature.newest
-    kept[2] = quadrature.side
-    kept[3] = quadrature.opening
+    kept[2] = quadrature.fraction
+    kept[3] = quadrature.lean
     for p in range(count):
         kept[NOTES + p] = q.field.params[p]
 
@@ -157,8 +185,8 @@ def resume(q: IntegralWork, slot: int) -> None:
     kept = quadrature.kept[slot]
     quadrature.n = int(kept[0])
     quadrature.newest = int(kept[1])
-    quadrature.side = kept[2]
-    quadrature.opening = kept[3]
+    quadrature.fraction = kept[2]
+    quadrature.lean = kept[3]
     for p in range(q.field.groups):
         q.field.params[p] = kept[NOTES + p]
         q.field.gradient[0, p] = 0.0
@@ -185,7 +213,7 @@ def report(w: CompiledWork, q: IntegralWork, t: float) -> None:
         report_reach(w, q.quadrature.lookup, t - q.quadrature.oldest)
 
 
-def run(address: int, backward: int, slot: int, n: int, newest: int, t: float, side: float) -> None:
+def run(address: int, backward: int, slot: int, n: int, newest: int, t: float, u: float) -> None:
     """`Field.integrate`, or its transpose, for the integrand whose work is at the address."""
     q = integral_at(address)
     quadrature = q.quadrature
@@ -196,12 +224,17 @@ def run(address: int, backward: int, slot: int, n: int, newest: int, t: float, s
     else:
         quadrature.n = n
         quadrature.newest = newest
-        quadrature.side = side * lean(w, n, slot)
-        h = w.mesh.width[n] if is_stage(w, slot) else 0.0
-        quadrature.opening = h if side == AT_START else 0.0
-        begin(w, q, slot, t + side * h * switch_lean(w, q))
+        quadrature.fraction = u
+        quadrature.lean = switch_lean(w, q, slot)
+        begin(w, q, slot, t + quadrature.lean)
+    steep = quadrature.endless and q.field.params[0] < SOFT_SHAPE
+    if steep and not is_stage(w, slot):  # f just after a jump must not take in any of that jump
+        quadrature.fraction = 1.0
+    quadrature.at_pole = quadrature.endless and meets_pole(w, q.field.params[0], quadrature.n, slot)
     covered = cover(w, q)
     if backward:
+        if not covered:
+            w.sweep.lam_z[0, 0] = math.nan
         unbegin(w, q, slot)
     elif covered:
         report(w, q, t)

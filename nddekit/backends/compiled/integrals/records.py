@@ -26,9 +26,9 @@ class Quadrature:
     backward: int
     n: int  # these three are the arguments of `look_up`
     newest: int
-    side: float
-    tilt: float  # what `side` is at the present node
-    opening: float  # the length of the step, if this is its first stage, and else 0
+    fraction: float
+    lean: float  # how far the integrand's t was moved; see `crossings.switch_lean`
+    at_pole: int  # see `routines.meets_pole`
     switching: int  # whether the integrand has a switch
     tolerance: float
     oldest: float  # the earliest time that was read beyond its source

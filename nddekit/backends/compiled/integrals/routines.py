@@ -17,6 +17,7 @@ from . import gamma_spread
 FIXED_STEP_RTOL = 1e-7  # since fixed steps have none
 RTOL_SHARE = 0.1  # that an integral may take
 FINEST = 1e-14  # of the tolerances
+COARSEST = 1e-4
 LONGER_TAIL = 1.5  # a kernel's range grows by this factor while the past makes up for its tail
 SOFT_SHAPE = 2.0  # below this, a gamma kernel needs `softened_power`
 SOFT_DEGREE = 3
@@ -28,6 +29,18 @@ shared(gamma_spread)
 def rtol_of(w: CompiledWork) -> float:
     """The solve's tolerance, or what stands in for it."""
     return w.options.rtol if w.method.adaptive else FIXED_STEP_RTOL
+
+
+@inlined
+def tolerance_of(rtol: float, shape: float) -> float:
+    """An integral's. The derivative in a large shape is far smaller than the terms that make it."""
+    return min(max(RTOL_SHARE * rtol / max(shape, 1.0), FINEST), COARSEST)
+
+
+@inlined
+def spread_of(rtol: float, shape: float) -> float:
+    """`gamma_spread` for that tolerance."""
+    return gamma_spread(shape, tolerance_of(rtol, shape) / RTOL_SHARE)
 
 
 @inlined
@@ -51,6 +64,12 @@ def compile_routine(routine: Callable[..., None], what: str) -> Any:
     signature = types.void(*[types.int64] * 5, types.float64, types.float64)
     with compiling(routine, what):
         return numba.cfunc(signature, cache=True, **JIT)(routine)
+
+
+@inlined
+def meets_pole(w: CompiledWork, shape: float, n: int, slot: int) -> bool:
+    """Whether an evaluation is in a step on which a jump may enter a gamma kernel abruptly."""
+    return shape < SOFT_SHAPE and w.mesh.rough[n] != 0 and is_stage(w, slot)
 
 
 @shared
