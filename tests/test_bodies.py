@@ -413,6 +413,7 @@ def suppressed(u):
         (lambda u: u if torch.is_tensor(u) else 0, "is a number"),
         (lambda u: u if isinstance(u, torch.Tensor) else 0, "is a number"),
         (lambda u: u if hasattr(u, "dtype") else 0, "is a number"),
+        (lambda u: getattr(u, "real", 0), "is a number"),
         (matched, "is a number"),
         (lambda u: matched(u, numbers.Real), "is a number"),
         (caught, "Take out the `try`"),
@@ -434,7 +435,7 @@ def test_other_type_tests_and_errors_are_left_alone():
         try:
             rate = settings["rate"]
         except KeyError:
-            rate = matched(2.0)
+            rate = matched(getattr(settings, "rate", 2.0))
         if torch.is_tensor(rate) or not hasattr(rate, "real") or hasattr(t, "__len__"):
             return 0
         return rate if isinstance(rate, float) and not isinstance(x(t), list) else 0

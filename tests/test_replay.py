@@ -419,3 +419,20 @@ def test_other_fields_run_as_if_no_call_had_been_recorded(name):
 def test_a_jump_that_no_operation_shows_is_left_to_tensors():
     model = nk.DDE(lambda t, x, y: -torch.tanh(1e30 * y), 1.0)
     assert nk.solve(model, 0.5, [0, 3]).reason == "The field seems to jump."
+
+
+@pytest.mark.parametrize("seed", [48, 162, 210])
+def test_a_float32_gradient_in_a_delay_that_nearly_cancels(seed):
+    def by_delays(dtype, **options):
+        draw = random.Random(seed)
+        operations = [SMOOTH[name] for name in draw.sample(sorted(SMOOTH.keys() - {"powers"}), 3)]
+        shape = draw.choice([(3,), (5, 3), (2, 2, 3)])
+        model, history, (values, *_) = random_problem(operations, seed, shape, torch.float32)
+        model.field.to(dtype)
+        values.data = values.data.to(dtype)
+        x = nk.solve(model, history(), TIMES, **options).x
+        weights = torch.linspace(0.5, 1.5, x.numel()).view_as(x)
+        return torch.autograd.grad((weights * x).sum(), model.delays)[0]
+
+    fine = by_delays(torch.float64, method="rk4", dt=0.002)
+    assert (by_delays(torch.float32) - fine).abs().max() < 1e-3 * fine.abs().max()

@@ -30,6 +30,10 @@ COARSE_CORNER_SLACK = 20.0
 FINE_CORNER_SLACK = 10.0
 COARSE_RTOL = 1e-6
 LEAST_CORNER_RTOL = 1e-8
+# In float32, rtol leaves no digits to spare. So the tolerance is cut to this share, though not
+# below the next. And a parameter's gradient that cancels is held to the same share of its summit.
+SINGLE_SHARE = 0.1
+SINGLE_TOLERANCE = 2e-4
 NEGLIGIBLE = 1e-3  # an entry this small beside the loss's own sensitivity needs no more digits
 
 # At rest, steps can be so long that the sweep is unstable. λ then swells, and every error looks
@@ -48,6 +52,7 @@ class Accuracy:
     size: Floats = sized("groups")
     error: Floats = sized("groups")
     summit: Floats = sized("groups")  # the largest size so far
+    top_error: Floats = sized("groups")  # and the largest error
     unit: Floats = sized("groups")  # 1 / the size of the group's parameters
     allowed: Floats = sized("groups")
     error_at: Floats = sized("swept pieces", "groups")
@@ -72,6 +77,7 @@ def begin_stocktaking(w: Work) -> None:
         accuracy.groups += 1
     for g in range(accuracy.groups):
         accuracy.summit[g] = 0.0
+        accuracy.top_error[g] = 0.0
     accuracy.sensitivity = 0.0
     accuracy.lam_error = 0.0
     begin_fast_stock(w)
@@ -102,6 +108,7 @@ def take_stock(w: Work, n: int) -> None:
         g += 1
     for g in range(accuracy.groups):
         accuracy.summit[g] = max(accuracy.summit[g], accuracy.size[g])
+        accuracy.top_error[g] = max(accuracy.top_error[g], accuracy.error[g])
         accuracy.error_at[n, g] = accuracy.error[g]
 
 
@@ -109,6 +116,8 @@ def gradient_tolerance(w: Work) -> float:
     """The error that each group may have, as a fraction of its size."""
     rtol = w.options.rtol
     tolerance = max(rtol, FINEST_RTOL) * w.accuracy.slack
+    if w.tolerance.single and tolerance > SINGLE_TOLERANCE:
+        tolerance = max(SINGLE_SHARE * tolerance, SINGLE_TOLERANCE)
     if not w.accuracy.cornered:
         return tolerance
     slack = COARSE_CORNER_SLACK if rtol > COARSE_RTOL else FINE_CORNER_SLACK
@@ -141,12 +150,18 @@ def present_excess(w: Work) -> float:
     worst = 0.0
     for g in range(accuracy.groups):
         usual = accuracy.unit[g] * accuracy.sensitivity if g < w.field.groups else lam
-        accuracy.allowed[g] = tolerance * (accuracy.summit[g] + NEGLIGIBLE * usual) + TINY
+        size = accuracy.summit[g]
+        error = accuracy.error[g]
+        if w.tolerance.single and g < w.field.groups:
+            size = max(accuracy.size[g], SINGLE_SHARE * size)
+            if accuracy.cornered:  # the estimate is then a random walk, which may end near 0
+                error = accuracy.top_error[g]
+        accuracy.allowed[g] = tolerance * (size + NEGLIGIBLE * usual) + TINY
         if g < w.field.groups and w.stiffness.tried:
             allow_for_stiffness(w, g, tolerance)
         if not math.isfinite(accuracy.error[g] + accuracy.size[g]):
             return math.inf
-        worst = max(worst, accuracy.error[g] / accuracy.allowed[g])
+        worst = max(worst, error / accuracy.allowed[g])
     return worst
 
 

@@ -12,7 +12,7 @@ from .jumps import begin_jumps
 from .mesh import keep_breaks, resolution_at
 from .outcome import FULL, INTERRUPTED, NO_LOOKUP, OK, STEP_LIMIT, fail
 from .primitives import inline
-from .resolution import crowding
+from .resolution import begin_gauges, crowding
 from .step import first_slot, take_step
 from .stiffness import begin_stiffness, choose_kind
 from .tolerance import begin_tolerance, forget_scales, learn_scales, note_sizes, scaled_size
@@ -88,6 +88,7 @@ def begin(w: Work) -> None:
     w.rows.put(w.step.k, 0, 1.0, w.step.initial, 0)
     begin_tolerance(w)
     begin_control(w)
+    begin_gauges(w)
     begin_stiffness(w)
     begin_lookups(w)
 

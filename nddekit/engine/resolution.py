@@ -1,9 +1,10 @@
 """Keeping a step short enough that nothing can hide between its stages.
 
 The error estimate sees f only at the stages, so it is blind to a pulse between two of them. A
-pulse can come from three places, and each is held to its own scale, whatever the span:
+pulse can come from four places, and each is held to its own scale, whatever the span:
 
 - a function of time in f, which is watched through its argument (see `nddekit.models.gauges`);
+- a steep function of the state, such as exp(-((y - c) / w)²), which is watched in the same way;
 - a stretch of the past that needed short steps or pieces, and that a lookup is now passing;
 - a lookup's own time, if that varies.
 
@@ -26,8 +27,17 @@ if TYPE_CHECKING:
 PHASE = 0  # the argument of a sine: by PHASE_STEP radians
 TRANSITION = 1  # of exp or tanh: by TRANSITION_WIDTH near 0, and by a factor e further out
 RATIO = 2  # of log, or a divisor: by a factor e
+# Where a step passes over the peak of -|u|, its stages see that change by a factor 1.8 at least.
+BUMP = 3  # of exp or tanh of the state: as a TRANSITION near 0, and by a factor √e further out
+APPROACH = 4  # of the ramp in relu(w - |y - c|): by a factor √e, until it changes sign
 PHASE_STEP = 2.0
 TRANSITION_WIDTH = 2.0
+BUMP_WIDTH = 2 * TRANSITION_WIDTH
+SLIGHT = 0.25  # a crowding that hardly limits the next step, so that a bound on it will do
+# A BUMP can hide only from stages at which its function has levelled off. That seldom happens in a
+# network, so if there are no other gauges they *sleep* until a step ends with one beyond this.
+LEVELLED = 16.0
+WAKING = 2.0  # the crowding of that step, which is tried again
 
 DETAILS_PER_STEP = 6.0  # the stages then lie at most three of the past's own steps apart
 SHORTEST = 1e4  # times the resolution: a singular gauge asks for ever shorter steps, and gets this
@@ -45,14 +55,25 @@ class Gauges:
     value: Floats = sized("gauges")
     low: Floats = sized("gauges")
     high: Floats = sized("gauges")
+    asleep: int
 
     origin: Floats = sized("lookups")  # α_j at the start
     travel: Floats = sized("lookups")  # the furthest that it has been from there
 
 
+def begin_gauges(w: Work) -> None:
+    """Begin a march."""
+    w.gauges.asleep = 1 if w.field.gauges else 0
+    for g in range(w.field.gauges):
+        if w.gauges.kind[g] != BUMP:
+            w.gauges.asleep = 0
+
+
 @inline
 def reset_gauges(w: Work) -> None:
     """Begin a pass over the stages."""
+    if w.gauges.asleep:
+        return
     for g in range(w.field.gauges):
         w.gauges.low[g] = math.inf
         w.gauges.high[g] = -math.inf
@@ -61,6 +82,8 @@ def reset_gauges(w: Work) -> None:
 def watch_gauges(w: Work, t: float) -> None:
     """Widen each gauge's range to hold its value at the present stage."""
     gauges = w.gauges
+    if gauges.asleep:
+        return
     w.field.read_gauges(t, w.step.z, gauges.value)
     for g in range(w.field.gauges):
         if gauges.value[g] < gauges.low[g]:
@@ -73,8 +96,13 @@ def watch_gauges(w: Work, t: float) -> None:
 def crowding(w: Work, n: int, slot: int) -> float:
     """The crowding of the try at step n, whose stages begin at this slot."""
     worst = 0.0
-    for g in range(w.field.gauges):
-        worst = max(worst, gauge_crowding(w.gauges.kind[g], w.gauges.low[g], w.gauges.high[g]))
+    gauges = w.gauges
+    if not gauges.asleep:
+        for g in range(w.field.gauges):
+            worst = max(worst, gauge_crowding(gauges.kind[g], gauges.low[g], gauges.high[g]))
+    elif w.step.misfit <= 1 and any_levelled(w, n):
+        gauges.asleep = 0
+        worst = WAKING
     for j in range(w.lookups.count):
         if w.lookups.varying[j]:
             first, last = stage_range(w, slot, j)
@@ -88,14 +116,29 @@ def crowding(w: Work, n: int, slot: int) -> float:
     return min(worst, w.mesh.width[n] / (SHORTEST * w.mesh.resolution))
 
 
+def any_levelled(w: Work, n: int) -> bool:
+    """Whether some gauge is beyond LEVELLED at the last stage of step n."""
+    w.field.read_gauges(w.mesh.left[n] + w.mesh.width[n], w.step.z, w.gauges.value)
+    levelled = False
+    for g in range(w.field.gauges):
+        levelled |= abs(w.gauges.value[g]) > LEVELLED
+    return levelled
+
+
 def gauge_crowding(kind: int, low: float, high: float) -> float:
     """How far a gauge has moved, over how far it may."""
     if not low < high:
         return 0.0
     if kind == PHASE:
         return (high - low) / PHASE_STEP
+    if kind == BUMP and high - low < SLIGHT * TRANSITION_WIDTH:
+        return (high - low) / TRANSITION_WIDTH
+    if kind == BUMP:
+        return 2 * (math.asinh(high / BUMP_WIDTH) - math.asinh(low / BUMP_WIDTH))
     if kind == TRANSITION:
         return math.asinh(high / TRANSITION_WIDTH) - math.asinh(low / TRANSITION_WIDTH)
+    if kind == APPROACH:
+        return 2 * abs(math.log(high / low)) if low > 0 or high < 0 else 0.0
     return abs(math.log(high / low)) if low > 0 or high < 0 else math.inf
 
 

@@ -59,6 +59,7 @@ class Tolerance:
     peak: PerState = sized("states")  # the largest magnitude so far
     earlier_peak: PerState = sized("states")
     largest: float  # of the peaks
+    single: float  # 1 in float32, and else 0
     tiny: float  # a magnitude that counts as zero, a little above underflow
     invisible: float  # a state that stays below this fraction of the largest is not pursued
 
@@ -79,7 +80,11 @@ class Tolerance:
 
 def limits_of(info: np.finfo | torch.finfo) -> dict[str, float]:
     """The members of `Tolerance` that depend on the dtype."""
-    return {"tiny": UNDERFLOW_MARGIN * float(info.tiny), "invisible": float(info.eps) ** 2}
+    return {
+        "single": float(info.bits == 32),
+        "tiny": UNDERFLOW_MARGIN * float(info.tiny),
+        "invisible": float(info.eps) ** 2,
+    }
 
 
 @inline

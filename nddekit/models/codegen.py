@@ -12,7 +12,7 @@ from nddekit.backends.compiled.driver import Program
 from nddekit.backends.compiled.integrals import Average, Integral
 from nddekit.engine.problem import Wiring
 
-from .gauges import find_gauges, root_gauges
+from .gauges import bump_gauges, find_gauges, root_gauges
 from .integrands import Convolution
 from .listing import Listing
 from .lowering import EVENT, INTEGRAL, PARAMETER_ROW, STAIRCASE, Lowered, T
@@ -32,6 +32,7 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
     The next job gives the gauges' arguments, with no Jacobian, and further ones give what the
     distributed delays depend on. An integrand is compiled with its equation's `sources`.
     """
+    bumps = [] if sources else bump_gauges(lowered)
     sources = sources or lowered.sources
     states = {place for place, (row, _) in lowered.places.items() if row != PARAMETER_ROW}
     listing = Listing(lowered.places, states)
@@ -55,7 +56,7 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
     for lookup in lowered.lookups:
         add_job([lookup.time])
     roots = root_gauges(lowered)
-    gauges = find_gauges(lowered) + roots
+    gauges = find_gauges(lowered) + bumps + roots
     add_job([gauge.argument for gauge in gauges], sloping=False)
     integrals = []
     averages = []

@@ -1,4 +1,4 @@
-"""The quantities that show how fast an equation changes with time.
+"""The quantities that show how fast an equation changes with time, or with its state.
 
 Error control sees f only at a step's stages, so a pulse between two stages would go unnoticed.
 But each elementary function has a scale of its own: sin(u) can hide nothing while u moves by a
@@ -6,12 +6,12 @@ radian or so. So the engine watches the argument of every function of time, and 
 in which one of them moves too far. `nddekit.engine.resolution` has the rules.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import sympy
 
-from nddekit.engine.resolution import PHASE, RATIO, TRANSITION
+from nddekit.engine.resolution import BUMP, PHASE, RATIO, TRANSITION
 
 from .lowering import Lowered, T, reaches_edge
 from .rewriting import Larger, Power, Select, UnitStep
@@ -21,9 +21,9 @@ KINDS = {
     **dict.fromkeys(["sin", "cos", "tan"], PHASE),
     **dict.fromkeys(["exp", "expm1", "sinh", "cosh", "tanh", "asinh"], TRANSITION),
     **dict.fromkeys(["atan", "erf", "erfc"], TRANSITION),
-    "expm1": TRANSITION,
     "log": RATIO,
 }
+LEVELLING = {"exp", "expm1", "sinh", "cosh", "tanh", "erf", "erfc"}  # too fast to show from afar
 
 
 class Gauge(NamedTuple):
@@ -44,6 +44,40 @@ def find_gauges(lowered: Lowered) -> list[Gauge]:
     return list(dict.fromkeys(found))
 
 
+def bump_gauges(lowered: Lowered) -> list[Gauge]:
+    """The gauges of the functions that can make a narrow bump in a state."""
+    clocks = _clocks(lowered)
+    states = {place for place, (row, _) in lowered.places.items() if row >= 0} - clocks
+    found = []
+    for e in _moving_parts(lowered.rhs, states):
+        flat_topped = e.is_Pow and e.exp.is_negative and _has_shifted_power(e.base, states)
+        if flat_topped or type(e).__name__ in LEVELLING:
+            found.append(e.args[0])
+    return [Gauge(e, BUMP) for e in dict.fromkeys(found) if clocks.isdisjoint(symbols_in(e))]
+
+
+def _has_shifted_power(e: sympy.Expr, states: set[sympy.Symbol]) -> bool:
+    """Whether e is like 1 + ((y - c) / w)⁸."""
+    powers = (part for part in _moving_parts([e], states) if _is_power(part))
+    return any(part.args[0].has(sympy.Add) and part.args[1] != 2 for part in powers)
+
+
+def _is_power(e: sympy.Expr) -> bool:
+    return e.is_Pow or isinstance(e, Power)
+
+
+def _moving_parts(wholes: Iterable[sympy.Expr], moving: set[sympy.Symbol]) -> Iterator[sympy.Expr]:
+    """Each part of the expressions that holds a moving symbol, once."""
+    pending = list(wholes)
+    seen = set()
+    while pending:
+        e = pending.pop()
+        if e not in seen and not moving.isdisjoint(symbols_in(e)):
+            seen.add(e)
+            pending += e.args
+            yield e
+
+
 def root_gauges(lowered: Lowered) -> list[Gauge]:
     """The bases of the roots of states, which only derivatives need.
 
@@ -52,15 +86,8 @@ def root_gauges(lowered: Lowered) -> list[Gauge]:
     """
     moving = {place for place, (row, _) in lowered.places.items() if row >= 0}
     found = []
-    pending = list(lowered.rhs)
-    seen = set()
-    while pending:
-        e = pending.pop()
-        if e in seen or moving.isdisjoint(symbols_in(e)):
-            continue
-        seen.add(e)
-        pending += e.args
-        if (e.is_Pow or isinstance(e, Power)) and not moving.isdisjoint(symbols_in(e.args[0])):
+    for e in _moving_parts(lowered.rhs, moving):
+        if _is_power(e) and not moving.isdisjoint(symbols_in(e.args[0])):
             base, n = e.args
             if not n.is_number:
                 found.append(Gauge(Select(UnitStep(n * (1 - n)), base, 1), RATIO))
@@ -88,7 +115,7 @@ def _inside(e: sympy.Expr, moving: set[sympy.Symbol]) -> Iterator[Gauge]:
         return
     if isinstance(e, Select) and not isinstance(e, Larger):
         yield from _in_branches(e, moving)
-    elif e.is_Pow or isinstance(e, Power):
+    elif _is_power(e):
         yield from _in_power(e.args[0], e.args[1], moving)
         if reaches_edge(e) and e.base != T:
             yield Gauge(e.base, RATIO)

@@ -19,7 +19,7 @@ import torch
 
 from .guards import from_user, varies
 
-TYPE_TESTS = {"isinstance", "type", "isscalar", "is_tensor", "hasattr"}
+TYPE_TESTS = {"isinstance", "type", "isscalar", "is_tensor", "hasattr", "getattr"}
 _NUMBERS = (np.float64(1), torch.empty(()))
 _MATCH_CLASS = dis.opmap["MATCH_CLASS"]  # the instruction for `case float()`
 _OURS = ("sympy", "nddekit")
@@ -60,6 +60,10 @@ class _Tracer:
             self.offences.append(_ASKS.format(value))
         return hasattr(value, name)
 
+    def _getattr(self, value: object, name: str, *default: object) -> Any:
+        self._hasattr(value, name)
+        return getattr(value, name, *default)
+
     def watch_matching(self, on: bool) -> None:
         """A `case` whose class does not fit asks for the `__class__`, which can be overheard."""
 
@@ -83,7 +87,8 @@ class _Tracer:
             self._isinstance(frame.f_locals[code.co_varnames[0]], float)
         if not from_user(frame) or "-packages" in code.co_filename:
             return None
-        stand_ins = {"isinstance": self._isinstance, "type": self._type, "hasattr": self._hasattr}
+        stand_ins: dict[str, Any] = {"isinstance": self._isinstance, "type": self._type}
+        stand_ins |= {"hasattr": self._hasattr, "getattr": self._getattr}
         for name, stand_in in stand_ins.items():
             if name in code.co_names and name not in frame.f_globals:
                 self.lent.append((frame.f_globals, name))

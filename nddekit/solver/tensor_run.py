@@ -117,8 +117,6 @@ class TensorRun(Run):
             )
         self.witness = args, value.detach().clone()
         field.function = watcher
-        if not self.follower.active:
-            watcher.function = self.given.field
         if not (watcher.random or watcher.stateful):  # then a call can be repeated
             room = KEPT_BYTES if len(self.rows.shape) < 3 else KEPT_IMAGE_BYTES
             field.keeps = room / watcher.bytes
@@ -154,7 +152,6 @@ class TensorRun(Run):
         if self.corners_unmet:
             self.corners_unmet = False
             if self.follower.take_up_corners(self.witness[0]):
-                self.watcher.function = self.follower
                 retrace(self.w)
 
     def _call_again(self, *args: Tensor) -> Tensor:

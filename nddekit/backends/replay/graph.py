@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.engine.resolution import RATIO
+from nddekit.engine.resolution import APPROACH, BUMP, RATIO
 
-from ..tensor.switches.operations import SCALES
+from ..tensor.switches.operations import LEVELLING, SCALES
 from . import Refusal
 
 DTYPES: dict[torch.dtype, np.dtype] = {
@@ -61,6 +61,7 @@ class Node:
     columns: int = 0  # of a product
     depends: int = 0
     learned: bool = False  # whether it needs a gradient
+    folded: bool = False  # whether it is like w - |y - c| or w² - (y - c)², which turn back
 
     @property
     def fixed(self) -> bool:
@@ -144,6 +145,18 @@ def _by_member(node: Node, members: int) -> bool:
     return all(x.operation == "gather" and _by_member(x, members) for x in shared)
 
 
+def _is_folded(node: Node) -> bool:
+    """Whether a node folds the state, or else adds to or scales something that does."""
+    moving = [x for x in node.operands if x.depends & STATE]
+    if node.operation in ("abs", "length", "maximum") or (node.operation, len(moving)) == (
+        "mul",
+        2,
+    ):
+        return bool(moving)
+    linear = node.operation in ("gather", "add", "sub", "mul", "div", "neg") or node.columns == 1
+    return linear and any(x.folded for x in moving)
+
+
 class Builder:
     """Makes a graph. Arithmetic is done in the present `dtype`."""
 
@@ -166,6 +179,7 @@ class Builder:
         for x in node.operands:
             node.depends |= x.depends
             node.learned |= x.learned
+        node.folded = _is_folded(node)
         first = NODE * len(self.nodes)
         self.nodes.append(node)
         return Value(self, torch.from_numpy(np.arange(first, first + node.size).reshape(shape)))
@@ -217,6 +231,8 @@ class Builder:
             self.gauge(SCALES[operation], values[0])
         elif operation == "div":
             self.gauge(RATIO, values[1])
+        if operation in LEVELLING:
+            self.watch_bump(values[0])
         return self.add(Node(operation, nodes[0].size, self.dtype, nodes), places[0].shape)
 
     def product(self, a: "Value", b: "Value", bias: "Value | None" = None) -> "Value":
@@ -233,7 +249,14 @@ class Builder:
         """A function with a corner where x meets its other operand, or else 0."""
         edge = self.value(*other or [0])
         self.corners.append(torch.broadcast_tensors(x.places, edge.places))
+        if any(node.folded for node in x.sources):
+            self.gauges.append((APPROACH, x - edge))
         return self.apply(operation, x, *other)
+
+    def watch_bump(self, x: "Value") -> None:
+        """Watch the argument of a function that can make a bump, if it depends on the state."""
+        if any(node.depends == STATE for node in x.sources):
+            self.gauges.append((BUMP, x))
 
     def gauge(self, kind: int, x: "Value") -> None:
         """Watch the argument of a function, if it depends on the time."""

@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
+from ..compiled.jobs import READ_GAUGES
 from .elementary import FUNCTIONS, Vector, declared, needs, vector_type
 
 WORDS = 16
@@ -146,7 +147,9 @@ def dispatcher() -> int:
     offset = builder.mul(builder.urem(slot, read(RECORDS)), read(RECORD_BYTES))
     words = {T: builder.bitcast(t, INT), H: builder.bitcast(h, INT)}
     words |= {GIVEN: builder.ptrtoint(given, INT), RESULT: builder.ptrtoint(result, INT)}
-    for index, word in (words | {RECORD: builder.add(read(TAPE), offset)}).items():
+    same_stage = builder.icmp_signed("==", request, INT(READ_GAUGES))  # as was last evaluated
+    words[RECORD] = builder.select(same_stage, read(RECORD), builder.add(read(TAPE), offset))
+    for index, word in words.items():
         builder.store(word, w.word(context, index))
     entry = builder.add(request, INT(ENTRIES))
     first = builder.inttoptr(read(entry), INT.as_pointer())

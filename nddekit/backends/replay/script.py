@@ -10,7 +10,7 @@ from ..compiled import jobs
 from ..compiled.memory import WORD
 from . import kernels
 from .elementary import FUNCTIONS, needs
-from .graph import WIDE, Graph, Node, Route
+from .graph import Graph, Node, Route
 from .kernels import (
     AREAS,
     CONSTANTS,
@@ -69,9 +69,9 @@ class Script:
         self.h = at(CONTEXT, WORD * kernels.H)
 
         time, *rows = graph.arguments
-        self.values = {time: at(CONTEXT, WORD * kernels.T), graph.result: at(RESULT)}
-        if graph.corners:
-            self.values[graph.corners] = at(RESULT)
+        self.values = {time: at(CONTEXT, WORD * kernels.T)}
+        outputs = [x for x in (graph.result, graph.corners, graph.gauges) if x]
+        self.values |= dict.fromkeys(outputs, at(RESULT))
         self.cotangents: dict[tuple[Node, int], int] = {}
         for r, node in enumerate(rows):
             self.values[node] = at(GIVEN, WORD * self.states * r)
@@ -84,7 +84,7 @@ class Script:
         self._new_values = RECORD
         requests = {jobs.PULL: [step for lane in range(lanes) for step in self._pull(lane)]}
         self._new_values = SCRATCH
-        inner = [x for x in graph.nodes if x.operands and x not in (graph.result, graph.corners)]
+        inner = [x for x in graph.nodes if x.operands and x not in outputs]
         moving = [*self._evaluate(x for x in inner if not x.fixed)]
         requests[jobs.EVALUATE] = [*moving, *self._gather(graph.result)]
         requests[READ_CORNERS] = [*moving, *self._gather(graph.corners)] if graph.corners else []
@@ -93,7 +93,7 @@ class Script:
         requests[GATHER_GRADIENTS] = [*self._gather_gradients()]
         requests[jobs.MEASURE] = [*requests[GATHER_GRADIENTS], *self._measure_gradients()]
         requests[jobs.RESTART] = [(kernels.clear(), self.sizes[GRADIENTS], at(GRADIENTS))]
-        requests[jobs.READ_GAUGES] = [*self._read_gauges()]
+        requests[jobs.READ_GAUGES] = [*self._gather(graph.gauges)] if graph.gauges else []
 
         listed = [step for _, steps in sorted(requests.items()) for step in steps]
         self.code = np.array([step + (0,) * (kernels.WORDS - len(step)) for step in listed])
@@ -236,12 +236,6 @@ class Script:
                 if (node, lane) in self.cotangents:
                     out = at(RESULT, WORD * (lane * self.groups + group))
                     yield kernels.largest(node.dtype), node.size, out, self.cotangent(node, lane)
-
-    def _read_gauges(self) -> Iterator[Instruction]:
-        if node := self.graph.gauges:
-            each = self._table(np.arange(node.size, dtype=np.int32))
-            kernel = kernels.gather(WIDE, WIDE, False)
-            yield kernel, node.size, at(RESULT), each, self.value(node), each, self.one
 
 
 def _aligned(size: int) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nddekit.engine.resolution import PHASE
 
+from ..tensor.switches.operations import FLAT_POWER
 from . import Refusal
 from . import operations as ops
 from .continuity import require_continuous
@@ -108,9 +109,12 @@ class Translation:
         if isinstance(exponent, Value):
             if (_depends(exponent) | _depends(self.builder.value(base))) & TIME:
                 raise Refusal("has a power of tensors that depends on the time")
-        elif _depends(base) & TIME:
-            n = exponent.value if isinstance(exponent, Number) else exponent
+            return
+        n = exponent.value if isinstance(exponent, Number) else exponent
+        if _depends(base) & TIME:
             self.sharpness = max(self.sharpness, (1 + n * n) ** 0.25)
+        elif n >= FLAT_POWER and base.sources[0].operation != "argument":
+            self.builder.watch_bump(base)
 
     def graph(self) -> Graph:
         """The graph, with the result and the gauges in float64 for the engine."""

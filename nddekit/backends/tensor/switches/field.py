@@ -26,6 +26,7 @@ class FollowedField(Field):
         time = self.follower.first_switch(n, end, accurate) if self.follower.active else end
         if accurate and time == end and not self.follower.due:
             self.follower.check_step(n)
+            self.follower.look_for_bumps(n, end)
         return time
 
     def read_gauges(self, t: float, z: Bank, values: Floats) -> None:

@@ -60,6 +60,7 @@ class Follower:
         self.slot = WITNESS_SLOT
         self.active = True
         self.surveyed = False
+        self.bumpy = False  # whether a function of the state may prove steep
 
         self.held: Levels = {}
         self.held_in: dict[int, Levels] = {}  # each step
@@ -136,8 +137,9 @@ class Follower:
         self.register.random = self.dice.thrown()
         self.checkpointed = bool(reading.checkpointed)
         self.register.meet(reading)
+        self.bumpy = self.w.method.adaptive and bool(reading.bumps)
         forced = self.w.method.adaptive and (
-            reading.gauges or reading.has_root or reading.blind_to_time
+            reading.gauges or reading.has_root or reading.blind_to_time or self.spread.wake(reading)
         )
         if not (forced or any(s.clock or s.level.numel() == 1 for s in reading.switches.values())):
             self.w.field.gauges = 0  # as no `if` can lead to a function of time later on
@@ -273,6 +275,17 @@ class Follower:
         if levels:
             self.held = {key: levels.get(key, now) for key, now in register.to_hold(start).items()}
         return bool(levels)
+
+    def look_for_bumps(self, n: int, end: float) -> None:
+        """Solve again if a function of the state has levelled off, and may hide a narrow bump.
+
+        A steep one is level nearly everywhere, so it is enough to look at steps 1, 2, 4, ...
+        """
+        w = self.w
+        due = (n + 1 - w.mesh.first).bit_count() == 1 or end == w.mesh.last
+        if due and self.bumpy and self.spread.wake(self._read_at(n, 1.0)):
+            self.register.late = self.active = True
+            w.field.gauges = 1
 
     def check_step(self, n: int) -> None:
         """Look for a jump that no operation shows, in a step that is about to be accepted."""

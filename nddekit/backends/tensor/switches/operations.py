@@ -234,6 +234,10 @@ SCALES: dict[str, int] = by_name(
         "log log2 log10 reciprocal rsqrt rdiv rtruediv": RATIO,
     }
 )
+# These level off so fast that a bump made of them does not show from afar. So does 1 / (1 + uⁿ).
+LEVELLING = {"exp", "exp2", "expm1", "sinh", "cosh", "tanh", "erf", "erfc", "sigmoid"}
+LEVELLING |= {"special_expit", "special_erf", "special_ndtr"}
+FLAT_POWER = 4
 DIVISIONS = {"div", "divide", "truediv", "true_divide"}
 POLES = DIVISIONS | {"rsqrt", "reciprocal"}
 EQUALITIES = {"eq", "ne"}

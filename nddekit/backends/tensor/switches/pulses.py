@@ -1,4 +1,4 @@
-"""How far a field's functions of time move in a step. The rules are `engine.resolution`'s."""
+"""How far a field's gauges move in a step. The rules are `engine.resolution`'s."""
 
 import math
 from collections.abc import Sequence, Set
@@ -8,7 +8,16 @@ import numpy as np
 from torch import Tensor
 
 from nddekit.engine.mesh import TERMS, rates
-from nddekit.engine.resolution import PHASE, PHASE_STEP, TRANSITION, TRANSITION_WIDTH
+from nddekit.engine.resolution import (
+    APPROACH,
+    BUMP,
+    BUMP_WIDTH,
+    LEVELLED,
+    PHASE,
+    PHASE_STEP,
+    TRANSITION,
+    TRANSITION_WIDTH,
+)
 
 from .locating import Trial
 from .reading import Key, Reading, numbers
@@ -26,6 +35,14 @@ class Spread:
 
     def __init__(self) -> None:
         self.ranges: dict[Key, tuple[np.ndarray, np.ndarray]] = {}
+        self.steep: set[Key] = set()  # the functions of the state that have levelled off
+
+    def wake(self, reading: Reading) -> bool:
+        """Watch from now on the bumps that have levelled off. Say if any are new."""
+        asleep = reading.bumps.keys() - self.steep
+        levelled = {key for key in asleep if (reading.bumps[key].abs() > LEVELLED).any()}
+        self.steep |= levelled
+        return bool(levelled)
 
     def widen(self, reading: Reading, fresh: bool, roots: bool) -> float:
         """Take in a stage, the first if `fresh`. Return the widest range over what is allowed."""
@@ -33,7 +50,8 @@ class Spread:
             self.ranges.clear()
         worst = 0.0
         gauges = reading.gauges | reading.root_gauges if roots else reading.gauges
-        for key, (kind, argument) in gauges.items():
+        bumps = {key: (BUMP, x) for key, x in reading.bumps.items() if key in self.steep}
+        for key, (kind, argument) in (gauges | bumps).items():
             g = numbers(argument)
             low, high = self.ranges.get(key, (g, g))
             if low.shape == g.shape:
@@ -50,6 +68,10 @@ def _crowding(kind: int, low: np.ndarray, high: np.ndarray, sharpness: float) ->
         return (high - low) * sharpness / PHASE_STEP
     if kind == TRANSITION:
         return np.arcsinh(high / TRANSITION_WIDTH) - np.arcsinh(low / TRANSITION_WIDTH)
+    if kind == BUMP:
+        return 2 * (np.arcsinh(high / BUMP_WIDTH) - np.arcsinh(low / BUMP_WIDTH))
+    if kind == APPROACH:
+        return 2 * abs(np.log(np.where(low * high > 0, high / low, 1)))
     return abs(np.log(np.maximum(high / low, 0)))  # infinite, if it passes through 0
 
 

@@ -4,7 +4,7 @@ One such as g / |g| or k * g * rsqrt(g²) is a sign, and is taken for that. As i
 derivative near the jump is the difference of two huge numbers. Any other can only be suspected.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ PRODUCTS = {"mul", "rmul", "multiply"}
 EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "rdiv": -1, "rtruediv": -1}
 POSITIVE = {"add", "radd", "exp", "sigmoid", "softplus", "cosh"}  # as in 1 + y², or variance + 1e-5
 FLOORS = {"relu", "clamp", "clip", "clamp_min", "max", "maximum"}
+FOLDS = {"abs", "absolute", "square", "norm", "linalg_vector_norm", "minimum", "maximum"}
+LINEAR = {"add", "radd", "sub", "rsub", "neg", "sum", "mean", "getitem", *PRODUCTS, *DIVISIONS}
+FOLD_DEPTH = 6  # linear operations that are searched for one
 AGREEMENT = 1e-3  # between a quotient and the sign that it is taken for
 
 
@@ -43,6 +46,19 @@ class Quotients:
     def cut_off(self, x: Operand) -> bool:
         """Whether x has just been cut off from below, as by ReLU."""
         return self._maker(x)[0] in FLOORS
+
+    def folded(self, x: Operand, moves: Callable[[Operand], bool], depth: int = FOLD_DEPTH) -> bool:
+        """Whether x is like w - |y - c| or w² - (y - c)², which turn back as y moves on."""
+        name, args = self._maker(x)
+        moving = [*filter(moves, args)]
+        if name in FOLDS or exponent(name, args) > 1 or (name in PRODUCTS and len(moving) == 2):
+            return True
+        linear = name in LINEAR and depth > 0
+        return linear and any(self.folded(part, moves, depth - 1) for part in moving)
+
+    def computed(self, x: Operand) -> bool:
+        """Whether x comes from arithmetic, and is not just a part of the state."""
+        return self._maker(x)[0] not in ("clone", "getitem", "unbind", "")
 
     def sign(self, name: str, args: Sequence[Any], value: Any) -> tuple[Operand, Tensor] | None:
         """k and g, if the operation with this value is k sign(g)."""

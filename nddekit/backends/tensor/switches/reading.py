@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nddekit.engine.resolution import RATIO, TRANSITION
+from nddekit.engine.resolution import APPROACH, RATIO, TRANSITION
 
 from ..surroundings import NOTHING, outside_checkpoints, uncompiled
 from ..torch_internals import scripts_as_operations
 from . import operations as ops
 from .gates import Gates
-from .quotients import PRODUCTS, Quotients
+from .quotients import PRODUCTS, Quotients, exponent
 
 # What a tensor depends on, as bits. A choice is a jump with no argument, such as that of argmax.
 TIME = 1
@@ -64,6 +64,8 @@ class Reading(TorchFunctionMode):
     gates : Gates
     gauges, root_gauges : dict
         The kind and the argument of each function of time, and of each root.
+    bumps : dict
+        The argument of each function that can make a bump in the state.
     bends : dict
         The argument of each corner that depends on both time and the state, and is no switch.
     has_pole, has_root : bool
@@ -96,6 +98,7 @@ class Reading(TorchFunctionMode):
         self.gates: Gates[Key] = Gates()
         self.gauges: dict[Key, tuple[int, Tensor]] = {}
         self.root_gauges: dict[Key, tuple[int, Tensor]] = {}
+        self.bumps: dict[Key, Tensor] = {}
         self.bends: dict[Key, Tensor] = {}
         self.has_pole = False
         self.has_root = False
@@ -147,6 +150,8 @@ class Reading(TorchFunctionMode):
             self._script(*args)
         if bits & TIME:
             self._gauge(key, name, args)
+        elif bits & STATE and args and isinstance(args[0], Tensor):
+            self._note_bump(key, name, args, kwargs)
         result: Any = self._switch(key, name, bits, args, kwargs)
         n = _root_exponent(full_name, args) if result is None else None
         if n is not None and "out" not in kwargs:
@@ -235,6 +240,17 @@ class Reading(TorchFunctionMode):
             self.sharpness = max(self.sharpness, (1 + (exponents**2).max()) ** 0.25)
             if exponents.min() < 0:
                 self._note_gauge(key, RATIO, base)
+
+    def _note_bump(self, key: Key, name: str, args: Any, kwargs: Any) -> None:
+        """Note the argument of a function that can make a narrow bump in the state."""
+        x = args[0]
+        flat = exponent(name, args) >= ops.FLAT_POWER and self._quotients.computed(x)
+        if flat or name in ops.LEVELLING:
+            self.bumps[key] = x.detach().clone()
+        ramp = name in ops.CORNERS and "out" not in kwargs
+        folded = ramp and self._quotients.folded(x, self._moves)
+        if folded and (form := ops.CORNERS[name](*args, **kwargs)):
+            self.gauges[key] = APPROACH, form.argument.detach()
 
     def _note_gauge(self, key: Key, kind: int, x: Any) -> None:
         if self._bits(x) & TIME and not (kind == RATIO and x is self.arguments[0]):

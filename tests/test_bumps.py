@@ -1,0 +1,68 @@
+"""A narrow bump in the state is not stepped over."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from scipy.integrate import quad
+
+import nddekit as nk
+
+# Each takes NumPy or PyTorch.
+BUMPS = {
+    "gaussian": lambda m, u: m.exp(-(u**2)),
+    "cusp": lambda m, u: m.exp(-abs(u)),
+    "window": lambda m, u: m.tanh(u + 1) - m.tanh(u - 1),
+    "flat top": lambda m, u: 1 / (1 + u**8),
+    "hat": lambda m, u: m.clip(1 - abs(u), 0, None),
+    "cap": lambda m, u: m.clip(1 - u * u, 0, None),
+}
+WIDTH = 1e-4
+
+
+@functools.cache
+def equation(name):
+    def body(t, x, total, c=0.5, w=WIDTH):
+        return -x(t), 1 + BUMPS[name](np, (x(t - 1) - c) / w) / w
+
+    return nk.equation(body)
+
+
+def field(name, c):
+    def f(t, x, y):
+        return torch.stack([-x[0], 1 + BUMPS[name](torch, (y[0] - c) / WIDTH) / WIDTH])
+
+    return nk.DDE(f, 1.0)
+
+
+@pytest.mark.parametrize("name", BUMPS)
+def test_a_state_that_passes_a_bump(name, kind):
+    # x = e^-t, so dt = -dx / x.
+    for c in np.linspace(0.2, 0.8, 2 if kind == "dde" else 4).tolist():
+        area, _ = quad(
+            lambda u, c=c: BUMPS[name](np, u) / (c + WIDTH * u), -30, 30, points=[-1, 0, 1]
+        )
+        model = equation(name)(c=c) if kind == "equation" else field(name, c)
+        assert nk.solve(model, [1.0, 1.0], [0, 4]).x[-1, 1].item() == approx(5 + area, rel=1e-4)
+
+
+def test_a_bump_that_is_steep_only_later(each_backend):
+    # x = t, which starts in one of the bumps.
+    def f(t, x):
+        bumps = torch.exp(-((torch.sin(x[0]) / 1e-3) ** 2))
+        return torch.stack([torch.ones_like(bumps), 1 + 1e3 * bumps])
+
+    total = nk.solve(nk.DDE(f), [0.0, 1.0], [0, 7]).x[-1, 1].item()
+    assert total == approx(8 + 2.5 * math.sqrt(math.pi), rel=1e-5)
+
+
+def test_a_window_that_a_network_makes(each_backend):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh(), torch.nn.Linear(2, 2))
+    values = [[[1e4, 0], [1e4, 0]], [-6129, -6131], [[0, 0], [1e4, -1e4]], [1, 1]]
+    for weight, value in zip(net.double().parameters(), values, strict=True):
+        weight.data = torch.tensor(value).double()
+    x = nk.solve(nk.DDE(lambda t, x: net(x)), [0.1, 1.0], [0, 2]).x
+    assert x[-1].tolist() == approx([2.1, 7], rel=1e-5)
