@@ -107,6 +107,27 @@ def test_a_field_on_tensors_that_changes_before_backward():
         x.sum().backward()
 
 
+@pytest.mark.parametrize("shape", [(2,), IMAGES])
+@pytest.mark.parametrize("options", [{}, RK4])
+@pytest.mark.parametrize("change", ["data", "new data", "optimiser", "constant"])
+def test_a_gradient_belongs_to_the_weights_that_were_solved_with(change, options, shape):
+    a, gain = leaf(0.5), torch.tensor(1.0)
+    spread = gain.expand(shape)
+    model = nk.DDE(lambda t, x: -spread * a * a * t * x)  # at t = 0 no change shows
+    x = nk.solve(model, torch.ones(shape).double(), [0, 2], **options).x
+    if change == "data":
+        a.data.add_(1)
+    elif change == "new data":
+        a.data = a.data + 1
+    elif change == "optimiser":
+        a.grad = -torch.ones_like(a)
+        torch.optim.SGD([a], lr=1).step()
+    else:
+        gain.data.add_(1)
+    assert torch.autograd.grad(x[-1].mean(), a)[0].item() == approx(-2 * math.exp(-0.5), rel=1e-5)
+    assert a + gain == 2.5
+
+
 def test_a_tensor_that_is_first_used_late():
     early, u = leaf(1.0), leaf(0.0)
     late = u.exp()
@@ -170,6 +191,9 @@ RAMPS = {
     "hardtanh": lambda g: nn.functional.hardtanh(g, 0, 9),
     "maximum": lambda g: torch.maximum(g, 0 * g),
     "min": lambda g: g - torch.min(g, 0 * g),
+    "norm": lambda g: (g + g.norm()) / 2,
+    "amax": lambda g: torch.stack([g, 0 * g]).amax(0),
+    "root": lambda g: (g + g.square().sqrt()) / 2,
     "mask": lambda g: g * (g > 0),
 }
 

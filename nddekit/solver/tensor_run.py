@@ -14,6 +14,7 @@ from nddekit.backends.tensor.banks import rows_like
 from nddekit.backends.tensor.capture import Watcher
 from nddekit.backends.tensor.loops import coef_of, differentiate, mesh_of, retrace
 from nddekit.backends.tensor.records import make_work
+from nddekit.backends.tensor.snapshot import Snapshot
 from nddekit.backends.tensor.surroundings import plainly
 from nddekit.backends.tensor.switches.follower import WITNESS_SLOT, Follower
 from nddekit.backends.tensor.switches.reading import Levels
@@ -100,6 +101,7 @@ class TensorRun(Run):
         self.tensors = [given.delays, given.used.start, given.used.coef, *self.watcher.originals]
         self.wanted = [field.taped and x.requires_grad for x in self.tensors]
         self.inputs = list(itertools.compress(self.tensors, self.wanted))
+        self.snapshot = Snapshot([*self.watcher.used, *self.watcher.leaves] if self.inputs else [])
         if not self.inputs:
             field.forgetful = True
             field.calls.clear()
@@ -139,7 +141,14 @@ class TensorRun(Run):
         pushes[:, :states] = -self.rows.row(cotangents).reshape(len(times), states)
         field.function = self._call_again
         self.w.outcome.status = outcome.OK
-        with torch.enable_grad(), plainly(), watcher.gathering():
+        with (
+            torch.enable_grad(),
+            plainly(),
+            watcher.gathering(),
+            self.snapshot.restored() as changed,
+        ):
+            # Autograd refuses a graph whose tensors an optimiser has written to, so make new ones.
+            field.forgetful |= changed and not (watcher.random or watcher.stateful)
             self._stop_on_corners()
             differentiate(self.w, times, pushes)
         field.function = watcher
@@ -166,7 +175,7 @@ class TensorRun(Run):
         if new_tensors or (moved and not self.watcher.stateful):
             raise RuntimeError(
                 "The field has changed since the solve, or is random. Call backward() before "
-                "changing its parameters, or use gradient='backprop'."
+                "changing anything in it but its tensors, or use gradient='backprop'."
             )
         self.field.function = self.watcher
         return self.watcher(*args)

@@ -10,7 +10,8 @@ import numpy as np
 
 SAMPLES = 3  # in each step
 SECANTS = 3
-SLIVER = 10  # times rtol and the step: how far each stop is from the corner
+# How far each stop is from the corner, over rtol and the step. The stops move the corner a little.
+SLIVER = 300
 WIDEST_SLIVER = 0.01  # of the step
 
 Reader = Callable[[np.ndarray], np.ndarray]  # from n times to the corners' arguments, (n, corners)

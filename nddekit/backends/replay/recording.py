@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ..tensor.surroundings import Dice, uncompiled
@@ -200,7 +201,9 @@ class Recording(TorchFunctionMode):
     def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Leave an operation on constants to PyTorch."""
         self._dice = self._dice or Dice(torch.device("cpu"))
-        result = func(*self._cut(args), **{key: self._cut(x) for key, x in kwargs.items()})
+        # Its graph keeps copies, since the constants may change before the sweep.
+        with saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+            result = func(*self._cut(args), **{key: self._cut(x) for key, x in kwargs.items()})
         for x in result if isinstance(result, tuple | list) else [result]:
             if isinstance(x, Tensor) and x.grad_fn and id(x) not in self.sources:
                 self.derived[id(x)] = x

@@ -131,6 +131,8 @@ class Translation:
         if self.adaptive and 0 < sum(x.numel() for x, _ in builder.corners) <= MOST_CORNERS:
             sides = [x.reshape(-1) for side in zip(*builder.corners, strict=True) for x in side]
             corners = builder.flat(torch.cat(sides), copy=True)
+        # The root of a square has a corner too.
+        self.cornered |= any(x.operation == "sqrt" and x.operands[0].folded for x in builder.nodes)
         constants = [*self.constants, builder.numbers]
         parts = self.arguments, constants, builder.literals, result, gauges, kinds
         return Graph(builder.nodes, *parts, self.cornered, corners, self.dtype)

@@ -12,10 +12,12 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from .surroundings import Dice, uncompiled
+from .switches.operations import CORNERS
 from .torch_internals import inside_transform, leaf_of, muted
 
-_CORNERED = ["relu", "leaky_relu", "prelu", "relu6", "hardtanh", "abs", "where", "max", "min"]
-_CORNERED += ["maximum", "minimum", "clamp", "clamp_min", "clamp_max", "clip"]
+_CORNERED = {*CORNERS, "where", "selu", "rrelu", "hardswish", "hardsigmoid", "softshrink"}
+_CORNERED |= {"norm", "linalg_norm", "linalg_vector_norm", "std", "sqrt", "hypot", "dist", "cdist"}
+_CORNERED |= {"amax", "amin", "median", "sort", "topk", "max_pool1d", "max_pool2d", "l1_loss"}
 # About how much memory a call's graph takes, and each tensor in it, apart from their numbers.
 CALL_BYTES = 2000
 TENSOR_BYTES = 1000
@@ -45,13 +47,16 @@ class _Survey(_Substitute):
         self.names: set[str] = set()
         self.made: dict[int, Tensor] = {}
         self.given: dict[int, Tensor] = {}
-        self.copies: list[tuple[Tensor, Tensor]] = []  # of the given ones that may be written to
+        self.plain: list[Tensor] = []  # the given ones that are dense, and no transform's
+        self.copies: list[tuple[Tensor, Tensor]] = []  # of those that may be written to
 
     def note(self, x: Tensor) -> Tensor:
         if id(x) not in self.made and id(x) not in self.given:
             self.given[id(x)] = x
-            if x.layout is torch.strided and not (x.requires_grad or inside_transform()):
-                self.copies.append((x, x.clone()))
+            if x.layout is torch.strided and not inside_transform():
+                self.plain.append(x)
+                if not x.requires_grad:
+                    self.copies.append((x, x.clone()))
         return x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,6 +115,8 @@ class Watcher:
         Whether the function draws random numbers, and whether it writes to tensors that it keeps.
     cornered : bool
         Whether it uses an operation with a corner, such as ReLU.
+    used : list
+        The tensors from outside that it reads, whether or not they need a gradient.
     bytes : int
         About how much memory the graph of one call holds.
     """
@@ -120,6 +127,7 @@ class Watcher:
         self.originals: list[Tensor] = []
         self.random = self.stateful = self.cornered = self._probed = False
         self.bytes = 0
+        self.used: list[Tensor] = []
         self._nodes: set[Any] = set()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -150,6 +158,7 @@ class Watcher:
         self.cornered |= not survey.names.isdisjoint(_CORNERED)
         self.stateful |= not all(torch.equal(x, copy) for x, copy in survey.copies)
 
+        self.used += [x for x in survey.plain if id(x) not in map(id, args)]
         known = {*self._stand_ins, *map(id, self.originals), *map(id, args)}
         computed = [x for key, x in survey.given.items() if key not in known and x.grad_fn]
         if computed:
