@@ -4,13 +4,14 @@ import contextlib
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jitcdde
 import numpy as np
 import symengine
 import torch
 import torchdde
+from chspy import Anchor
 
 import nddekit as nk
 
@@ -27,14 +28,26 @@ class Peer:
     tolerance = 1e-6
 
     def match(self, error: Callable[[], float], ours: float) -> float:
-        """Take the tightest tolerance, by half decades, that is less accurate than ours."""
-        found = 1e-3, np.nan
+        """Take the tightest tolerance, by half decades, that is less accurate than ours.
+
+        If none is as accurate as ours, take the loosest whose error is within twice its least.
+        """
+        errors = {}
         for self.tolerance in 10 ** -np.arange(3, 12, 0.5):
             if (theirs := error()) <= ours:
+                self.tolerance = min(errors, default=1e-3)
                 break
-            found = self.tolerance, theirs
-        self.tolerance = found[0]
-        return found[1]
+            errors[self.tolerance] = theirs
+        else:
+            self.tolerance = max(key for key in errors if errors[key] <= 2 * min(errors.values()))
+        return errors.get(self.tolerance, np.nan)
+
+
+class Anchors(NamedTuple):
+    """A past in jitcdde's own form, which costs it least to take."""
+
+    points: list[Anchor]  # each is a time, a state and its slope
+    continued: bool  # whether they come from a solve, so that the last slope fits the equation
 
 
 class Jitcdde(Peer):
@@ -55,18 +68,33 @@ class Jitcdde(Peer):
         compile_c(self.dde)
 
     def __call__(self, values: Sequence[float], history: Any, times: np.ndarray) -> np.ndarray:
-        """x as (times, states), or as (times,) if the history is one number."""
+        """x as (times, states), or as (times,) if the history is one number.
+
+        The history may also be a function, or `Anchors`.
+        """
         dde = self.dde
         dde.purge_past()
         if callable(history):
             dde.past_from_function(history)
+        elif isinstance(history, Anchors):
+            dde.past.extend(history.points)
         else:
             dde.constant_past(np.atleast_1d(history), times[0])
         dde.set_parameters(*values)
         dde.set_integration_parameters(rtol=self.tolerance, atol=1e-3 * self.tolerance)
-        dde.adjust_diff(1e-8)
+        if isinstance(history, Anchors) and history.continued:
+            dde.initial_discontinuities_handled = True
+        else:
+            dde.adjust_diff(1e-8)
         x = np.array([dde.integrate(time) for time in times])
         return x[:, 0] if np.isscalar(history) else x
+
+    def anchors(self, values: Sequence[float], history: Any, times: np.ndarray) -> Anchors:
+        """The end of a solve, as a past."""
+        self(values, history, times)
+        past = self.dde.get_state()
+        past.truncate(times[-1])
+        return Anchors([Anchor(time, x.copy(), slope.copy()) for time, x, slope in past], True)
 
     def match_solve(self, model: Any, history: Any, times: np.ndarray) -> Callable[[], np.ndarray]:
         """Its solve of the model, set to be just less accurate than our defaults."""
