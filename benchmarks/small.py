@@ -135,19 +135,24 @@ def samples(case: Case) -> tuple[np.ndarray, np.ndarray]:
 
 
 def new_series(case: Case, _: Jitcdde) -> Forms:
-    """Each kind of Series. The peer has only cubics, and gets their anchors ready made."""
+    """Each kind of Series, from new arrays. The peer has only cubics, and is given their slopes."""
     times, values = samples(case)
     slopes = CubicSpline(times, values)(times, 1)
-    anchors = Anchors([*map(Anchor, times, values, slopes)], continued=False)
     kinds = "cubic", "linear", "previous"
-    forms = [lambda _, kind=kind: nk.Series(times, values, kind) for kind in kinds]
-    return Forms(forms, lambda _: anchors)
+    forms = [lambda size, kind=kind: nk.Series(times, size * values, kind) for kind in kinds]
+
+    def anchors(size: float) -> Anchors:
+        return Anchors([*map(Anchor, times, size * values, size * slopes)], continued=False)
+
+    return Forms(forms, anchors)
 
 
 def series(case: Case, peer: Jitcdde) -> Forms:
-    makers, theirs, *_ = new_series(case, peer)
-    made = [make(1) for make in makers]
-    return Forms([lambda _, form=form: form for form in made], theirs)
+    """The same, made beforehand."""
+    forms = new_series(case, peer)
+    made = [make(1) for make in forms.ours]
+    anchors = forms.theirs(1)
+    return Forms([lambda _, form=form: form for form in made], lambda _: anchors)
 
 
 def new_solution(case: Case, _: Jitcdde) -> Forms:
@@ -184,7 +189,7 @@ KINDS = {
     "a function with a tensor to learn": learned,
     "a `Series`": series,
     "an earlier solution": solution,
-    "a new `Series`, with its making": new_series,
+    "a `Series` of new values, with its making": new_series,
     "a new earlier solution, with its solve": new_solution,
     "a function that must be scanned": scanned,
 }

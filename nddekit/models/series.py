@@ -1,7 +1,8 @@
 """Samples as a function of time."""
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from nddekit.engine.problem import Array
 from .pieces import Past, polynomial, tabulate
 
 LEVELS = {"previous": 0, "linear": 1, "cubic": 3}  # the derivative that jumps at a sample
-SHORT_SPLINE = 100  # samples
+SHORT = 100  # samples
+MOST_REMEMBERED = 100_000  # numbers in a Series whose pieces are kept for the next solve
 END_SLACK = 1e-12  # of the times' size: a time that is this far past the end has only been rounded
 
 
@@ -43,7 +45,6 @@ class Series:
 
     labels: tuple[Any, ...] = ()  # of the columns, if the values were a DataFrame
     _kept: tuple[Tensor, tuple[Tensor, Tensor, Tensor]] | None = None
-    _frozen: tuple[Any, "FrozenSeries"] | None = None
 
     def __init__(self, times: Any, values: Any, kind: str = "linear") -> None:
         require_known(kind, LEVELS, "kind of Series")
@@ -105,32 +106,43 @@ class Series:
         return _pieces(self.kind, self.times, self.values)
 
     def frozen(self) -> "FrozenSeries":
-        """The series as it is now. Plain numbers are joined again only if they have changed."""
+        """The series as it is now."""
         values = self.values
         if values.requires_grad or values.dtype is not torch.float64 or not values.is_cpu:
             return FrozenSeries(self.times.copy(), *self.pieces())
         numbers = values.numpy()
-        key = self.kind, self.times.tobytes(), numbers.shape, numbers.tobytes()
-        if self._frozen is None or self._frozen[0] != key:
-            pieces = _pieces(self.kind, self.times, numbers)
-            self._frozen = key, FrozenSeries(self.times.copy(), *pieces)
-        return self._frozen[1]
+        make = _remembered if numbers.size <= MOST_REMEMBERED else _remembered.__wrapped__
+        return make(self.kind, self.times.tobytes(), numbers.tobytes(), numbers.shape)
 
 
-class FrozenSeries(NamedTuple):
+@dataclass
+class FrozenSeries:
     """A `Series` that no later change reaches, with the table and coefficients of its pieces."""
 
     times: np.ndarray
     table: np.ndarray
     coef: Array
+    kept: tuple[tuple[float, int], Past] | None = None  # the last past, by its end and first piece
+
+    def detached(self) -> "FrozenSeries":
+        """The same, outside autograd's graph."""
+        return FrozenSeries(self.times, self.table, torch.as_tensor(self.coef).detach())
 
     def past(self, t0: float, reach: float) -> Past:
         """The series as a history, from t0 - reach or earlier up to t0."""
-        times, table, coef = self
+        first = 0  # a short one is taken whole, so that one past serves every delay
+        if len(self.times) > SHORT:
+            first = int(self.times.searchsorted(t0 - reach - 1e-9 * (reach + abs(t0))))
+        kept = self.kept
+        if kept is None or kept[0] != (t0, first):
+            kept = self.kept = (t0, first), self._cut(t0, first)
+        return kept[1]
+
+    def _cut(self, t0: float, first: int) -> Past:
+        times, table, coef = self.times, self.table, self.coef
         end = times.item(-1)
         if not (t0 <= end or t0 <= max(_latest(times), float(np.float32(end)))):  # t may be float32
             raise _beyond_end(times, t0)
-        first = times.searchsorted(t0 - reach - 1e-9 * (reach + abs(t0)))
         last = times.searchsorted(t0)
         rows = np.concatenate([table[first : last + 1], table[:1]])
         rows[0, LEVEL] = OPENING
@@ -144,6 +156,13 @@ class FrozenSeries(NamedTuple):
             start = polynomial([*coef[last : last + 1].swapaxes(0, 1)], u)[0, ...]
             rows[-1, LEVEL] = 1
         return Past(rows, coef[first : last + 1], start)
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered(kind: str, times: bytes, values: bytes, shape: tuple[int, ...]) -> FrozenSeries:
+    """A series of plain numbers. A loop gives the same ones each time."""
+    s = np.frombuffer(times)
+    return FrozenSeries(s, *_pieces(kind, s, np.frombuffer(values).reshape(shape)))
 
 
 def _latest(times: np.ndarray, rounding: float = END_SLACK) -> float:
@@ -164,7 +183,7 @@ def _pieces(kind: str, times: np.ndarray, y: Array) -> tuple[np.ndarray, Any]:
     rise = y[1:] - y[:-1]
     if kind != "cubic" or len(y) <= 2:
         terms = _with_ends(rise[:, None][:, : LEVELS[kind]])
-    elif len(y) <= SHORT_SPLINE:
+    elif len(y) <= SHORT:
         matrix = _like(_spline_matrix(width.tobytes()), y)
         terms = (matrix @ rise.reshape(len(rise), -1)).reshape(len(y) + 1, 3, *y.shape[1:])
     else:

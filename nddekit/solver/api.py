@@ -24,14 +24,13 @@ from . import packing, tensor_run
 from .backprop_run import backprop_dde, backprop_equation
 from .equation_run import EquationRun
 from .field_problem import FieldProblem
-from .history import History, in_order_of, plain_state, restart_time
+from .history import History, in_order_of, labels_of, plain_state, restart_time
 from .moving_jumps import refusing_shifts
 from .noisy import solve_noisy
 from .replay_run import run_field
 from .solution import Solution
 
 _Shape = tuple[int, ...]
-_UNLABELLED = {float, int, list, tuple, np.ndarray, torch.Tensor}
 _NO_TRANSFORMS = (
     "solve supports neither forward-mode autograd nor torch.func. Use backward() or "
     "torch.autograd.grad, and give tensors a batch axis in place of vmap."
@@ -156,7 +155,7 @@ def solve(
             chosen = choose(packing.EPS, limit, (model.state_count,))
             if isinstance(history, Solution) and x0 is None and model.equation.lowered.switching:
                 span = restart_time(history, span[0]), span[1]
-            if type(history) not in _UNLABELLED or x0 is not None:
+            if x0 is not None or labels_of(history):
                 history, x0 = (in_order_of(model.equation.states, x) for x in (history, x0))
             past = History(plain_state(history), span[0], history_rtol, dt is None)
             run = EquationRun(model, past, x0, inputs, span, chosen, stops, lenient)

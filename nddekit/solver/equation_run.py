@@ -156,7 +156,8 @@ class EquationRun(Run):
     def _makes_jumps(self, input_table: np.ndarray) -> bool:
         """Whether there are doses, events or neutral terms."""
         wiring = self.equation.compiled.wiring
-        return IMPULSE in input_table[:, LEVEL] or any(wiring.event) or any(wiring.neutral)
+        doses = len(input_table) > 0 and IMPULSE in input_table[:, LEVEL]
+        return doses or any(wiring.event) or any(wiring.neutral)
 
     def _stacked_params(self) -> np.ndarray:
         """The parameters as (*batch, p)."""

@@ -1,6 +1,7 @@
 """A user's history function, however it is written, as a function from n times to (n, *shape)."""
 
 import contextlib
+import itertools
 import math
 import threading
 import warnings
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nddekit.arrays import as_tensor
+from nddekit.arrays import as_numbers, as_tensor
 
 from .sampling import Function
 
@@ -61,7 +62,11 @@ def over_times(history: Callable[..., Any], t0: float, device: Tensor | str) -> 
         return as_tensor(history(s.numpy()), NAME)
 
     def number_by_number(s: Tensor) -> Tensor:
-        return as_tensor([history(time) for time in s.tolist()], NAME)
+        rows = [*map(history, s.tolist())]
+        if {*map(type, rows)} == {list} and len({*map(len, rows)}) == 1:  # one row is read sooner
+            flat = as_tensor(as_numbers([*itertools.chain(*rows)], NAME), NAME)
+            return flat.reshape(len(rows), len(rows[0]), *flat.shape[1:])
+        return as_tensor(rows, NAME)
 
     def tensor_by_tensor(s: Tensor) -> Tensor:
         return as_tensor([history(time) for time in s.to(where)], NAME)

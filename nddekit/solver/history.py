@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -43,7 +42,6 @@ MOST_KEPT = 64  # samplings of functions, and of each earlier solution
 MOST_KEPT_NUMBERS = 100_000  # in each
 
 _scans: dict[Hashable, Past | None] = {}
-_resampled: WeakKeyDictionary[Solution, dict[Hashable, Past | None]] = WeakKeyDictionary()
 
 
 class History:
@@ -93,7 +91,7 @@ class History:
         kept.source = None
         kept.mark = None
         if isinstance(self.source, FrozenSeries):
-            kept.source = self.source._replace(coef=torch.as_tensor(self.source.coef).detach())
+            kept.source = self.source.detached()
         elif kept.sampled is not None and kept.sampled.table[0, EARLIEST] == -math.inf:
             kept.reach = math.inf
         return kept
@@ -145,7 +143,7 @@ class History:
             return self._scan(source(), end, reach)
         # A scan costs many small solves, so it is kept, and made to serve the delays nearby too.
         numbers = np.array(self.mark.numbers, float).tobytes()
-        key = self.mark.structure, numbers, end, self.rtol, torch.is_inference_mode_enabled()
+        key = self.mark.structure, numbers, end, self.rtol
         rung = _rung(reach)
         past = _recall(_scans, (key, "rung", rung), lambda: self._scan_beyond(source(), rung))
         return past or _recall(_scans, (key, reach), lambda: self._scan(source(), end, reach))
@@ -175,18 +173,17 @@ class History:
     def _continue(self, earlier: Solution, reach: float) -> Past:
         """An earlier solution as a history, with its own history before it."""
         run = earlier.run
-        run.require(np.array([self.t0]))
+        if not run.span[0] < self.t0 <= run.span[1]:
+            run.require(np.array([self.t0]))
         solved = self.t0 - run.span[0]
         if solved <= 0:
             return run.past(reach).tensors()
         length = min(max(reach, LEAST_REACH * solved), solved)
         rung = min(_rung(length), solved)
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        key = self.t0, rung, self.rtol, self.adaptive, modes
-        kept = _resampled.setdefault(earlier, {})
-        past = _recall(kept, key, lambda: self._resample_for_reuse(earlier, rung))
+        key = self.t0, rung, self.rtol, self.adaptive, torch.is_grad_enabled()
+        past = _recall(earlier.as_history, key, lambda: self._resample_for_reuse(earlier, rung))
         past = past or self._resample(earlier, length)
-        return past if reach < solved else run.past(reach - solved).tensors().then(past)
+        return past if reach < solved else run.past(reach - solved).tensors().then(past.tensors())
 
     def _resample_for_reuse(self, earlier: Solution, rung: float) -> Past | None:
         """None if its graph would not outlast a backward pass, or it might take in a jump."""
@@ -237,14 +234,20 @@ def _rung(reach: float) -> float:
 
 def _recall(kept: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
     """The past, or None, that is kept under the key. It is made if it is not there."""
+    key = key, torch.is_inference_mode_enabled()
     past = kept.get(key, kept)
     if past is not kept:
         return past
     past = make()
-    if past is None or math.prod(past.coef.shape) <= MOST_KEPT_NUMBERS:
-        if len(kept) >= MOST_KEPT:
-            kept.clear()
-        kept[key] = past
+    if past is not None:
+        table, coef, start = past
+        if coef.numel() > MOST_KEPT_NUMBERS:
+            return past
+        if coef.dtype is torch.float64 and coef.is_cpu and not coef.requires_grad:
+            past = Past(table, as_array(coef), as_array(start))  # which are quicker to pack
+    if len(kept) >= MOST_KEPT:
+        kept.clear()
+    kept[key] = past
     return past
 
 
@@ -268,14 +271,16 @@ def _on_its_own(earlier: Solution) -> Function:
     return lambda s: run.sample(s.numpy())
 
 
+def labels_of(given: Any) -> tuple[Any, ...]:
+    """The names along the last axis of a `Series` or of pandas' data."""
+    if isinstance(given, Series):
+        return given.labels
+    return tuple(given.axes[-1]) if hasattr(given, "iloc") else ()
+
+
 def in_order_of(states: Sequence[str], given: Any) -> Any:
     """A history or an initial value. If it has the states' names, it is put in their order."""
-    if isinstance(given, Series):
-        labels = given.labels
-    elif hasattr(given, "iloc"):
-        labels = tuple(given.axes[-1])
-    else:
-        return given
+    labels = labels_of(given)
     if len(labels) != len(states) or set(labels) != set(states):
         return given
     order = [labels.index(name) for name in states]

@@ -24,9 +24,10 @@ class Solution:
         self.run = run
         self._times = times
         self.x = run.sample(times)
+        self.as_history: dict[Any, Any] = {}  # its pieces, as later solves have taken them
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"run": self.run.detached(), "x": self.x.detach()}
+        return vars(self) | {"run": self.run.detached(), "x": self.x.detach(), "as_history": {}}
 
     def __copy__(self) -> "Solution":
         twin = object.__new__(Solution)

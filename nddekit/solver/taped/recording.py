@@ -16,6 +16,7 @@ from nddekit.models.pieces import Past, evaluate
 from nddekit.models.watching import nested
 
 from ..functions import OverTimes
+from ..sampling import FIRST_PIECES
 from .fingerprint import Fingerprint, rebuilt
 from .slopes import slopes, with_gradient
 from .tape import DIFFERENTIABLE, MEANINGS, NUMBER, TIME, Recorder, Symbols, Untaped
@@ -77,7 +78,9 @@ class Tape:
         if mark.learned:
             # Step control cannot see the derivatives, so steps stop on the knots. They stop on
             # those knots' echoes too, if the derivatives are rougher than the values.
-            rougher = len(coef) > len(_follow()(*problem, self.values)[1])
+            rougher = len(coef) > FIRST_PIECES and len(coef) > len(
+                _follow()(*problem, self.values)[1]
+            )
             table[:, LEVEL] = np.minimum(table[:, LEVEL], 1 if rougher else TERMS - 1)
             lanes = coef.reshape(*coef.shape[:2], -1, len(self.values))
             starts = start.reshape(lanes.shape[2:])
