@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "nddekit"
 LAYERS = [
-    "arrays progress reports textbook",
+    "arrays bytecode progress reports textbook",
     "checks",
     "engine style",
     "backends",

@@ -1,6 +1,7 @@
 """History functions that are followed from a tape, and what is kept from one solve to the next."""
 
 import dataclasses
+import enum
 import functools
 import gc
 import math
@@ -273,3 +274,29 @@ def test_a_tensor_that_is_used_as_a_number_gets_no_gradient_that_way(plain):
     b = leaf(3.0)
     area(lambda s: b * plain(b) + 0 * s).backward()
     assert b.grad.item() == approx(3)
+
+
+@pytest.mark.parametrize("options", [{}, {"compiled": False}, {"gradient": "backprop"}])
+def test_a_field_learns_a_float32_number_in_its_history(options, scans):
+    w = torch.tensor(0.3, requires_grad=True)
+    field = nk.DDE(lambda t, x, y: y, 1.0)
+    x = nk.solve(field, lambda s: torch.cos(1.1 * w * s), [0, 1], **options).x[-1]
+    x.backward()
+    by_w = 1.1 * (math.cos(0.33) / 0.33 - math.sin(0.33) / 0.33**2)
+    assert [x.item(), w.grad.item()] == approx([1 + math.sin(0.33) / 0.33, by_w], rel=1e-5)
+    assert not scans
+
+
+def test_a_choice_by_identity_is_made_afresh():
+    Mode = enum.Enum("Mode", "LOW HIGH")
+    for mode in Mode:
+        x = area(lambda s, mode=mode: 2 + 0 * s if mode is Mode.HIGH else 1 + 0 * s)
+        assert x.item() == approx(mode.value)
+
+
+def test_a_past_that_is_handed_out_is_not_the_one_that_is_kept():
+    def history(s):
+        return np.arctan(s)
+
+    histories.plain_past(history, 1, 0.0, 1.0, 1e-7).table[:] = np.nan
+    assert area(history).item() == approx(math.log(2) / 2 - math.pi / 4)

@@ -13,22 +13,22 @@ import os
 import re
 import sys
 from collections import ChainMap, UserDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import (
     CellType,
-    CodeType,
     FrameType,
     FunctionType,
     MappingProxyType,
     MethodType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from nddekit.backends.tensor.torch_internals import registries
+from nddekit.bytecode import CATCH, Names, names_in
 
 from .prying import TYPE_TESTS
 
@@ -44,6 +44,7 @@ _RANDOM = {"random", "rand", "randn", "normal", "standard_normal", "uniform", "g
 # Code that holds one of these finds variables by names that are mere text.
 _BY_TEXT = {"eval", "exec", "globals", "__globals__"}
 _ENVIRONMENT = {"environ", "getenv"}
+_TYPE_TESTING = {CATCH, "MATCH_CLASS"}  # `except`, and as in `case float()`
 
 
 class Watch:
@@ -52,7 +53,7 @@ class Watch:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.unchanged: list[tuple[str, Callable[[], bool]]] = []
         self._attributes: set[str] = set()  # all names in the code that was reached
-        self._catches = False  # whether any of that code handles exceptions
+        self._tests_types = False  # whether any of that code does so by a statement
         self._own_package = _package(getattr(function, "__module__", None))
         self._visited: dict[int, object] = {}
         self._pending: deque[tuple[str, object]] = deque()
@@ -73,7 +74,7 @@ class Watch:
     @property
     def may_pry(self) -> bool:
         """Whether the code may tell a symbol from a number, by its type or by catching an error."""
-        return self._catches or not self._attributes.isdisjoint(TYPE_TESTS)
+        return self._tests_types or not self._attributes.isdisjoint(TYPE_TESTS)
 
     @property
     def may_be_random(self) -> bool:
@@ -112,12 +113,12 @@ class Watch:
         if _in_library(module) or self._installed(module):
             self._pending.append((function.__name__, getattr(function, "__wrapped__", None)))
             return
-        names = _names_in(function.__code__)
-        self._attributes |= names.attributes
-        self._catches |= any(code.co_exceptiontable for code in nested(function.__code__))
-        for name in dict.fromkeys([*names.variables, *self._named_by_text(function, names)]):
+        names = names_in(function.__code__)
+        self._attributes |= names.words
+        self._tests_types |= not names.instructions.isdisjoint(_TYPE_TESTING)
+        for name in sorted({*names.globals, *self._named_by_text(function, names)}):
             self._binding(name, function.__globals__, name)
-        self._pending += [(name, sys.modules.get(name)) for name in names.modules]
+        self._pending += [(name, sys.modules.get(name)) for name in names.imports]
         for key in filter(self._matters, vars(function)):
             self._binding(f"{function.__name__}.{key}", vars(function), key)
         cells = function.__closure__ or ()
@@ -127,11 +128,11 @@ class Watch:
             if len(self._visited) > 1:  # the equation's own defaults are its parameters
                 self._pending.append((f"a default of {function.__name__}", default))
 
-    def _named_by_text(self, function: FunctionType, names: "_Names") -> list[str]:
+    def _named_by_text(self, function: FunctionType, names: Names) -> list[str]:
         """The globals that eval or globals() may find: any number, and what some text names."""
-        if names.attributes.isdisjoint(_BY_TEXT):
+        if names.words.isdisjoint(_BY_TEXT):
             return []
-        self._attributes.update(_words(" ".join(names.attributes)))
+        self._attributes.update(_words(" ".join(names.words)))
         return [
             name
             for name, value in function.__globals__.items()
@@ -233,38 +234,6 @@ def _package(module: object) -> str:
 
 def _in_library(module: object) -> bool:
     return _package(module) in _LIBRARIES
-
-
-class _Names(NamedTuple):
-    """What a function's code refers to."""
-
-    variables: list[str]  # the global ones
-    modules: list[str]  # those that it imports itself
-    attributes: set[str]  # every name and text, any of which could be an attribute
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(function: CodeType) -> _Names:
-    names = _Names([], [], set())
-    for code in nested(function):
-        names.attributes.update(code.co_names)
-        names.attributes.update(text for text in code.co_consts if isinstance(text, str))
-        for instruction in dis.get_instructions(code):
-            if instruction.opname == "LOAD_GLOBAL" and instruction.argval not in names.variables:
-                names.variables.append(instruction.argval)
-            elif instruction.opname == "IMPORT_NAME":
-                names.modules.append(instruction.argval)
-            elif instruction.opname == "MATCH_CLASS":  # as in `case float()`
-                names.attributes.add("isinstance")
-    return names
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the lambdas and comprehensions in it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def loop_variables(frame: FrameType) -> set[str]:

@@ -337,14 +337,14 @@ def undefined_part(past: Past) -> str:
 
 
 def plain_past(history: Any, d: int, t0: float, reach: float, rtol: float) -> Past:
-    """One history of an equation with d states, as NumPy arrays for a `Simulator`."""
+    """One history of an equation with d states, as new NumPy arrays for a `Simulator`."""
     with torch.no_grad():
         table, coef, start = History(history, t0, rtol).past(reach)
     if callable(history) or start.shape != (1,):
         require_states(start.shape, d)
     start = as_array(finite(start, "The history"))
     coef = as_array(coef).reshape(*coef.shape[:2], -1)
-    return Past(table, coef * np.ones(d), start.ravel() * np.ones(d))
+    return Past(table.copy(), coef * np.ones(d), start.ravel() * np.ones(d))
 
 
 def require_states(shape: Sequence[int], d: int) -> None:

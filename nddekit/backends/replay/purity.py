@@ -7,17 +7,18 @@ not searched, since `recording` sees what that does.
 
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+
+from nddekit.bytecode import names_in
 
 from ..tensor.torch_internals import has_hooks, registries
 from . import Refusal
@@ -34,44 +35,6 @@ IMPLICIT = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__
 IMPLICIT |= {f"__{side}{name}__" for name in ("add", "sub", "mul", "matmul") for side in ("", "r")}
 EFFECTS = {"print", "input", "open", "eval", "exec", "globals", "vars", "setattr", "delattr"}
 UNKNOWN = "uses `{}`, which may be random or keep state of its own"
-WRITERS = {"__dict__", "__setattr__", "register_buffer", "register_parameter", "train", "eval"}
-
-
-class Names(NamedTuple):
-    """What a piece of code names."""
-
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    imports: frozenset[str]
-    written: frozenset[str]  # of what outlives a call
-
-
-@functools.lru_cache(maxsize=1024)
-def names_in(code: types.CodeType, outer: tuple[str, ...]) -> Names:
-    """`outer` lists the variables that belong to a scope outside the call."""
-    found: dict[str, set[str]] = collections.defaultdict(set)
-    for instruction in dis.get_instructions(code):
-        name = instruction.argval
-        match instruction.opname:
-            case "LOAD_GLOBAL" | "LOAD_NAME":
-                found["globals"].add(name)
-            case "LOAD_ATTR" | "LOAD_METHOD" | "LOAD_SUPER_ATTR" | "IMPORT_FROM":
-                found["attributes"].add(name)
-            case "IMPORT_NAME":
-                found["imports"] |= {name, name.partition(".")[0]}
-            case "STORE_ATTR" | "STORE_GLOBAL" | "DELETE_ATTR" | "DELETE_GLOBAL":
-                found["written"].add(name)
-            case "STORE_DEREF" | "DELETE_DEREF" if name in outer:
-                found["written"].add(name)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            shared = tuple(name for name in inner.co_freevars if name in outer)
-            for kind, names in names_in(inner, shared)._asdict().items():
-                found[kind] |= names
-    if "getattr" in found["globals"]:
-        found["attributes"] |= {text for text in code.co_consts if isinstance(text, str)}
-    found["written"] |= found["attributes"] & WRITERS
-    return Names(*(frozenset(found[kind]) for kind in Names._fields))
 
 
 def _in_library(module: str | None) -> bool:
@@ -168,8 +131,7 @@ class Reach:
     def _function(self, function: types.FunctionType) -> list[Any]:
         if _in_library(function.__globals__.get("__name__")):
             return [getattr(function, "__wrapped__", None)]
-        code = function.__code__
-        names = names_in(code, code.co_freevars)
+        names = names_in(function.__code__)
         if names.written:
             raise Refusal(f"keeps state of its own, in `{min(names.written)}`")
         if effects := names.globals & EFFECTS:

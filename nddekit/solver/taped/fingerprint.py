@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nddekit.backends.replay.purity import names_in
 from nddekit.backends.tensor.torch_internals import has_hooks, registries
+from nddekit.bytecode import names_in
 
 MOST_NUMBERS = 1000  # in one array or list
+MOST_IN_ALL = 10_000
 MOST_DEPTH = 8  # of functions and lists within each other
 LARGEST_WHOLE = 2**53  # that a float holds exactly
 BUILTINS = {"abs", "enumerate", "float", "int", "len", "max", "min", "pow", "range", "round"}
@@ -50,12 +51,15 @@ class Fingerprint:
     complete
         False if it holds objects, of which only the attributes that the code names were taken.
         A twin fails if it needs another, so a tape is still right.
+    coarse
+        Whether any of the numbers has less than double precision.
     """
 
     def __init__(self, function: object) -> None:
         self.numbers: list[float] = []
         self.learned: dict[int, Tensor] = {}
         self.complete = True
+        self.coarse = False
         self.structure = self._part(function, MOST_DEPTH, ()), torch.get_default_dtype()
 
     def _part(self, value: Any, depth: int, attributes: tuple[str, ...]) -> Structure:
@@ -72,7 +76,7 @@ class Fingerprint:
             if value.__module__ in ("math", "torch") or value is _BUILTINS.get(value.__name__):
                 return None, value
             raise _NotPlain
-        if not depth:
+        if not depth or len(self.numbers) > MOST_IN_ALL:
             raise _NotPlain
         if kind is FunctionType:
             return self._function(value, depth - 1)
@@ -100,6 +104,7 @@ class Fingerprint:
         small = array.size <= MOST_NUMBERS
         if not (small and (kind == "f" or (kind == "i" and abs(array).max() < LARGEST_WHOLE))):
             raise _NotPlain
+        self.coarse |= kind == "f" and array.itemsize < 8
         self.numbers += array.ravel().tolist()
         return np.ndarray, type(value), array.dtype, learned, array.shape
 
@@ -163,7 +168,7 @@ class _Names(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _names(code: CodeType) -> _Names:
-    names = names_in(code, code.co_freevars)
+    names = names_in(code)
     suspect = any(part in name for name in names.attributes for part in SUSPECT)
     effects = bool(names.written or names.imports or suspect)
     return _Names(tuple(sorted(names.globals)), tuple(sorted(names.attributes)), effects)

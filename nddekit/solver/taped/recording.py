@@ -1,6 +1,5 @@
 """Getting a function's tape, and trusting it only once it has matched the function."""
 
-import dis
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from types import CodeType, ModuleType
@@ -10,10 +9,10 @@ import numpy as np
 import torch
 
 from nddekit.arrays import as_array
+from nddekit.bytecode import CATCH, names_in
 from nddekit.engine.mesh import LEFT, LEVEL, TERMS, WIDTH
 from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past, evaluate
-from nddekit.models.watching import nested
 
 from ..functions import OverTimes
 from ..sampling import FIRST_PIECES
@@ -24,7 +23,10 @@ from .tape import DIFFERENTIABLE, MEANINGS, NUMBER, TIME, Recorder, Symbols, Unt
 MOST_TAPES = 256
 MOST_LEARNED = 64  # numbers
 SLOPE_SLACK = 1000.0  # the tolerance of their derivatives, over that of the values
-AGREEMENT = {torch.float64: 1e-11, torch.float32: 1e-6}  # of the largest value
+# How closely a tape must match, as a share of the largest value. It works in double precision.
+AGREEMENT = 1e-11
+COARSE_AGREEMENT = 1e-6
+PRYING = {CATCH, "IS_OP"}  # instructions that could tell a twin from the original
 
 _tapes: dict[Hashable, "Tape | None"] = {}
 _NEW: Any = object()
@@ -54,7 +56,8 @@ class Tape:
         results = recorder.every_path(call, {})
         self.shape = tuple(function.example.shape[1:])
         self.dtype = function.example.dtype
-        if results.shape != (1,) * function.together + self.shape:
+        self.coarse = mark.coarse or self.dtype is not torch.float64
+        if results.shape != (1,) * function.together + self.shape or not function.example.is_cpu:
             raise Untaped
         self.values = results.at.flatten()
         places = [first + i for first, x in mark.learned.items() for i in range(x.numel())]
@@ -99,7 +102,7 @@ class Tape:
         theirs = function(torch.from_numpy(times))
         ours = evaluate(past.table, as_array(past.coef), times)
         ours[-1] = as_array(past.start)
-        bound = AGREEMENT.get(self.dtype, 0) * abs(ours).max(0)
+        bound = (COARSE_AGREEMENT if self.coarse else AGREEMENT) * abs(ours).max(0)
         return bool((abs(as_array(theirs) - ours) <= bound).all())
 
 
@@ -149,18 +152,13 @@ def _follow() -> Callable[..., Any]:
 
 def _stand_in(recorder: Recorder, value: Any) -> Any:
     """What takes the place of a library, or of one of its functions, in a twin."""
-    if isinstance(value, CodeType) and any(map(_may_pry, nested(value))):
+    if isinstance(value, CodeType) and not names_in(value).instructions.isdisjoint(PRYING):
         raise Untaped
     if isinstance(value, ModuleType):
         return _Library(recorder, value)
     if callable(value) and value in MEANINGS:
         return _Function(recorder, value)
     return value
-
-
-def _may_pry(code: CodeType) -> bool:
-    """Whether it could tell a twin from the original, by catching an error or by `is`."""
-    return bool(code.co_exceptiontable) or dis.opmap["IS_OP"] in code.co_code[::2]
 
 
 class _Library:
