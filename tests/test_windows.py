@@ -132,6 +132,22 @@ def test_on_a_cycle_learn_takes_the_delay_of_a_simple_law_and_says_so(model, t, 
     assert "do not single out" in repr(result) and law in repr(result)
 
 
+@pytest.mark.parametrize(
+    ("model", "span", "bounds", "tau"),
+    [
+        (nk.systems.mackey_glass(tau=5.0), 500, (5, 30), 5.0),
+        (nk.systems.mackey_glass(tau=6.0), 500, (5, 30), 6.0),
+        (nk.systems.logistic(tau=2.4), 120, (0.5, 15), 2.4),
+    ],
+    ids=["on the bound", "near the bound", "spiky"],
+)
+def test_learn_adds_no_half_periods_to_a_cycles_delay(model, span, bounds, tau):
+    t = np.linspace(0, span, 600)
+    x = nk.solve(model, 0.5, np.r_[-span, t]).x.detach().numpy()[1:]
+    x += 0.05 * x.std() * np.random.default_rng(0).normal(size=x.shape)
+    assert learn(t, x, bounds, hidden=[6]).delays == pytest.approx([tau], rel=0.1)
+
+
 def test_learn_reports_the_error_on_the_samples_as_given():
     result = learn(EVEN, np.random.default_rng(0).normal(size=len(EVEN)), (1, 3), hidden=[4])
     assert result.rms == pytest.approx(1, abs=0.1) and "forecasts are poor" in repr(result)

@@ -17,6 +17,7 @@ import torch
 from scipy import sparse
 from scipy.linalg import cholesky_banded
 from scipy.linalg.lapack import dtbtrs
+from torch import Tensor
 
 from nddekit.engine.primitives import TINY
 
@@ -26,6 +27,7 @@ from .laws import Features
 RIDGE = 0.1  # times the variance of the noise
 LEAST_NOISE = 1e-5
 DAMPING = 1e-6
+PINNED = 1e20  # the damping of a delay that presses on its bound
 REACH = 0.4  # how far a delay may move in one step, and grow in all
 DIFFERENCE = 1e-6
 HALVINGS = 3
@@ -75,6 +77,11 @@ class Match:
     def cost(self) -> float:
         """Its logarithm, and a little more for each weight, so that the simpler law wins a tie."""
         return math.log(self.variance) + self.weights.size / self.curve.seen.sum()
+
+    def field(self, t: Tensor, *states: Tensor) -> Tensor:
+        """The law, for the solver."""
+        weights = torch.from_numpy(self.weights)
+        return self.features(*states) @ weights[:-1] + weights[-1]
 
     def _times(self, delays: np.ndarray) -> np.ndarray:
         return self.s - np.append(0, delays)[:, None]
@@ -155,6 +162,10 @@ class Match:
         reduced[:count, -1] += self.ridge * self.weights.ravel()
         diagonal = np.repeat([self.ridge, DAMPING], [count, len(self.delays)])
         others = -np.linalg.solve(reduced[:, :-1] + np.diag(diagonal), reduced[:, -1])
+        blocked = np.where(others[count:] < 0, *self.box.T) == self.delays
+        if blocked.any():  # the rest must not move as if that delay had
+            diagonal[count:][blocked] = PINNED
+            others = -np.linalg.solve(reduced[:, :-1] + np.diag(diagonal), reduced[:, -1])
         values, _ = dtbtrs(root, -half @ np.append(others, 1), uplo="L", trans="T")
         weights, delays = np.split(others, [count])
         return values.reshape(self.values.shape), weights.reshape(self.weights.shape), delays

@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nddekit.errors import SolveError
+from nddekit.models.series import Series
 
 from . import laws
 from .curve import Curve
@@ -33,7 +34,12 @@ VALLEYS = 4  # that a scan descends, for each delay and one more
 LAW_VALLEYS = 10  # and that of a simple law, for each delay
 BY_SLOPES = 2  # of those are matched, and
 BY_FORECASTS = 6
-ROUNDS = ((None, 2, 1.0), (4, 4, 2.0), (3, 4, 5.0))  # so many matches, steps and memory
+ROUNDS = ((None, 2, 1.0), (4, 4, 2.0), (3, 12, 5.0))  # so many matches, steps and memory
+QUARTER = 1.5  # nearly a quarter of a sine's period, in the unit of time
+STEADY = 1.25  # the most by which the sizes of a steady oscillation's two halves differ
+LONG_RUN = 10  # delays, and half as many windows, in which an unstable cycle falls apart
+STRAY = 0.3  # by which a free run's size, or that of its slope, may differ from the record's
+RIVALS = 3  # that a note names
 SHORTEST = 1e-3  # of its upper bound, for a delay whose lower bound is 0
 FEW = 40  # values, below which a fit proves nothing
 # The steps of training: for each nominee, and then for the winner on slopes and on forecasts
@@ -63,6 +69,10 @@ class Stages:
         features = laws.flexible(data.shape[1] * (1 + len(box)))
         self.scan = Scan(self.curve, s, self.box, features)
         self.noise = self.curve.misfit()
+        # Any short delay fits a sine, but with under a quarter period a simple law cannot cycle.
+        halves = [half.std() for half in np.array_split(self.curve.values, 2)]
+        scalar = data.shape[1] == len(box) == 1
+        self.cycling = scalar and max(halves) < STEADY * min(halves) and box.max() > QUARTER
 
     def _cut(self, reach: float) -> None:
         """Make the `windows`, and the times `s` for slopes, that have so much known past."""
@@ -99,6 +109,27 @@ class Stages:
         error = self._error(layer or self._layer(trial.field, trial.delays))
         return trial.cost + math.log(max(error * error - self.noise, self.noise / 10, 1e-12))
 
+    @torch.no_grad()
+    def _lasts(self, model: Trial | Match, values: np.ndarray) -> bool:
+        """Whether a long free run from the curve with these values goes on looking like it.
+
+        A cycle also obeys a law whose delay is longer by some half periods. But under that law it
+        is seldom stable, and then it could not have been recorded.
+        """
+        grid = self.curve.grid
+        longest = model.delays.max()
+        known = np.flatnonzero(self.curve.covers(grid, longest))
+        during = slice(
+            known[0], grid.searchsorted(grid[known[0]] + LONG_RUN * (longest + WINDOW / 2))
+        )
+        try:
+            run = self._layer(model.field, model.delays)(Series(grid, values), grid[during])
+        except SolveError:
+            return False
+        late = torch.stack([run, torch.from_numpy(values[during])])[:, len(run) // 2 :]
+        sizes = (x.square().mean(1).sqrt() for x in (late, late.diff(dim=1) / self.curve.spacing))
+        return all((ours - theirs).abs().max() < STRAY for ours, theirs in sizes)
+
     def _begin(self, stage: str) -> None:
         """Show the stage's name, and move the bar to its start."""
         earlier = list(STAGES)[: list(STAGES).index(stage)]
@@ -118,9 +149,13 @@ class Stages:
         nominees = sorted(((self._rank(trial), trial) for trial in floors), key=itemgetter(0))
         best, favourite = nominees[0]
         trials = [trial for rank, trial in nominees[:NETWORKS] if rank <= best + BEHIND]
-        if self._rival(favourite.delays) is not None or not self.scan.is_sharp(favourite.delays):
+        lasting = [trial for trial in trials if self._lasts(trial, self.curve.values)]
+        rivalled = self._rivals(favourite.delays) or not self.scan.is_sharp(favourite.delays)
+        if rivalled or not lasting:
             self._begin("trying simple laws")
-            trials = self._by_a_simple_law(favourite) or trials
+            inside = [trial for trial in lasting if not self._on_a_bound(trial.delays)]
+            lawful = self._by_a_simple_law(favourite, must_last=bool(lasting))
+            trials = lawful or inside or lasting or trials
         self._begin("trying networks")
         rivals = []
         for trial in trials:
@@ -131,7 +166,7 @@ class Stages:
             rivals.append((self._rank(trial, trainer.layer), trainer))
         return min(rivals, key=itemgetter(0))[1]
 
-    def _by_a_simple_law(self, favourite: Trial) -> list[Trial]:
+    def _by_a_simple_law(self, favourite: Trial, must_last: bool) -> list[Trial]:
         """The delays at which a simple law explains the samples, if there are any.
 
         On a cycle, x(t) and almost any past value tell the phase, and with it the slope. So a
@@ -146,6 +181,8 @@ class Stages:
                 match.improve(steps, memory)
                 self.bar.update()
         found = [pair for pair in found if self._believable(pair[1], favourite)]
+        lasting = [(name, match) for name, match in found if self._lasts(match, match.values)]
+        found = lasting if lasting or must_last else found
         if not found:
             return []
         # A cycle looks the same a period later, so of equally good delays take the shortest.
@@ -161,16 +198,22 @@ class Stages:
     def _matches(self, law: str) -> list[tuple[str, Match]]:
         """Starts for a law: the trials that explain the slope best, and that forecast best."""
         features = laws.SIMPLE[law]
-        scan = Scan(self.curve, self.scan.s, self.box, features)
-        trials = scan.run(LAW_VALLEYS * len(self.box))
-        trials = [trial for trial in trials if not self._on_a_bound(trial.delays)]
+        box = self.box.copy()
+        if self.cycling:
+            box[0, 0] = max(box[0, 0], QUARTER)
+        trials = Scan(self.curve, self.scan.s, box, features).run(LAW_VALLEYS * len(box))
+        trials = [trial for trial in trials if self._may_rest_at(trial.delays)]
         errors = [self._error(self._layer(trial.field, trial.delays)) for trial in trials]
         chosen = {*range(len(trials))[:BY_SLOPES], *np.argsort(errors)[:BY_FORECASTS]}
-        return [(law, Match(self.curve, features, trials[i].delays, self.box)) for i in chosen]
+        return [(law, Match(self.curve, features, trials[i].delays, box)) for i in chosen]
+
+    def _may_rest_at(self, delays: np.ndarray) -> bool:
+        """A law that ends on a bound has found no delay, unless that is a cycle's shortest."""
+        return not self._on_a_bound(delays) or (self.cycling and delays[0] < self.box.mean())
 
     def _believable(self, match: Match, favourite: Trial) -> bool:
         """Whether a law leaves only noise, or else fits nearly as well as a flexible one."""
-        if self._on_a_bound(match.delays):
+        if not self._may_rest_at(match.delays):
             return False
         if match.variance < NOISE_SLACK * self.curve.error:
             return True
@@ -182,12 +225,14 @@ class Stages:
         self.curve = self.windows.curve = copy.copy(self.curve)
         self.curve.values = values
 
-    def _rival(self, delays: np.ndarray) -> np.ndarray | None:
-        """Other delays that have forecast about as well as these, if there are any."""
-        near = [rms for rms, tried in self.scores if distance(tried, delays) <= APART]
-        far = [score for score in self.scores if distance(score[1], delays) > APART]
-        rms, rival = min(far, key=itemgetter(0), default=(math.inf, None))
-        return rival if rms < 1.1 * min(near) + 0.01 else None
+    def _rivals(self, delays: np.ndarray) -> list[np.ndarray]:
+        """Other delays that have forecast about as well as these, with the best first."""
+        own = min(rms for rms, tried in self.scores if distance(tried, delays) <= APART)
+        found = [delays]
+        for rms, tried in sorted(self.scores, key=itemgetter(0)):
+            if rms < 1.1 * own + 0.01 and distance(np.array(found), tried).min() > APART:
+                found.append(tried)
+        return found[1:]
 
     def _on_a_bound(self, delays: np.ndarray) -> bool:
         return bool((abs(delays[:, None] - self.box) < 0.01 * np.diff(self.box)).any())
@@ -226,8 +271,8 @@ class Stages:
                 "delay may lie outside the bounds, a delay or a state may be missing, or the "
                 "dynamics may be random."
             )
-        if (rival := self._rival(delays)) is not None:
-            named = ", ".join(f"{tau * unit:.3g}" for tau in rival.tolist())
+        if rivals := self._rivals(delays)[:RIVALS]:
+            named = " or ".join(", ".join(f"{tau:.3g}" for tau in unit * each) for each in rivals)
             notes.append(f"The data do not single out the delays: {named} would do as well.")
         elif self.law or not self.scan.is_sharp(delays):
             notes.append(
