@@ -172,6 +172,7 @@ def test_the_dashboard_takes_the_steps_of_train(data):
     record = nk.train(logistic(r=1.75, a=1.75, tau=1.75), T, data, lr=0.05, epochs=5)
     assert lab.record.loss == pytest.approx(record.loss, rel=1e-5)
     assert lab.controls["delay"].value == round(100 * lab.model.tau.item())
+    assert float(lab.readout.value) == pytest.approx(lab.model.tau.item(), rel=1e-3)
     lab.frame()  # the slider's own move must not come back as a drag
     assert lab.model.tau.item() == pytest.approx(record.final["tau"], rel=1e-5)
 

@@ -54,10 +54,12 @@ class Dashboard(Live):
             button = ipywidgets.Button(description=name, icon=icon, layout={"width": "90px"})
             button.on_click(lambda button: self.post(button.description))
             self.buttons[name] = button
-        system, noise, *sliders = self.controls.values()
-        for control in sliders:
-            control.layout.width = "440px"
-            control.style.description_width = "90px"
+        system, noise, delay, rate = self.controls.values()
+        delay.style.description_width = rate.style.description_width = "90px"
+        delay.layout.width = "370px"
+        rate.layout.width = "440px"
+        self.readout = ipywidgets.HTML(layout={"width": "66px"})  # the delay, and not its tick
+        sliders = ipywidgets.HBox([delay, self.readout]), rate
         super().__init__([system, noise, *self.buttons.values(), *sliders], "Training dashboard")
         self._runs: dict[str, SteeredRun] = {}
         self._held = False  # whether the delay's slider is the control that was touched last
@@ -162,8 +164,9 @@ class Dashboard(Live):
         and after a drag until another control is used.
         """
         run = self.shown
+        delay = run.values()[run.delay]
+        self.readout.value = f"{delay:.4g}"
         if not (self.running or self._held):
-            delay = run.values()[run.delay]
             self._written = round(np.interp(delay, run.ranges[run.delay], [0, TICKS]))
             self.controls["delay"].value = self._written
             self._written = None

@@ -67,6 +67,9 @@ class Panels:
         ax["delay"].set(title=f"{labels[0]} by epoch", xlabel="epoch")
         ax["adjoint"].set(title=r"Adjoint $\lambda(t)$ / max $|\lambda|$", xlabel="time $t$")
         ax["adjoint"].set(xlim=span, ylim=(-1.1, 1.1))
+        # If the ticks followed a panel's width, the layout could leave no room for the last label.
+        for key in ("map", "adjoint"):
+            ax[key].locator_params("x", nbins=6)
 
         data = plots.array(training.objective.data).reshape(len(self.t), -1)
         self.states = np.flatnonzero(np.isfinite(data).any(0))[:CURVES]
