@@ -181,8 +181,8 @@ class Stages:
                 match.improve(steps, memory)
                 self.bar.update()
         found = [pair for pair in found if self._believable(pair[1], favourite)]
-        lasting = [(name, match) for name, match in found if self._lasts(match, match.values)]
-        found = lasting if lasting or must_last else found
+        sound = [pair for pair in found if not self._is_an_echo(pair[1])]
+        found = sound if sound or must_last else found
         if not found:
             return []
         # A cycle looks the same a period later, so of equally good delays take the shortest.
@@ -219,6 +219,15 @@ class Stages:
             return True
         cost = Scan(self.curve, self.scan.s, self.box, match.features).regress(match.delays).cost
         return cost < min(favourite.cost + NEARLY, self.scan.regress(match.delays).cost) + NEARLY
+
+    def _is_an_echo(self, match: Match) -> bool:
+        """Whether a delay has room for half a period, and its cycle is unstable.
+
+        A shorter one need not last: a law may be right, and yet miss the depth of a trough.
+        """
+        crossings = np.count_nonzero(np.diff(match.values > 0, axis=0), axis=0).max()
+        long = match.delays.max() * crossings > self.curve.span
+        return long and not self._lasts(match, match.values)
 
     def _take(self, values: np.ndarray) -> None:
         """Go on with a better curve. The scan keeps the first one."""
