@@ -46,7 +46,7 @@ def growth(x: Tensor, *delayed: Tensor) -> Tensor:
     return STRAIGHT * torch.cat([x, *delayed, *(x * past for past in delayed)], -1)
 
 
-SIMPLE: dict[str, Features] = {
-    "decay with delayed feedback": feedback,
-    "growth at a rate set by the past": growth,
+SIMPLE: dict[Features, str] = {
+    feedback: "decay with delayed feedback",
+    growth: "growth at a rate set by the past",
 }

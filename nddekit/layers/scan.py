@@ -187,6 +187,11 @@ def distance(delays: np.ndarray, other: np.ndarray) -> np.ndarray:
     return functools.reduce(np.maximum, (abs(a - b) for a, b in pairs))
 
 
+def on_a_bound(delays: np.ndarray, box: np.ndarray) -> bool:
+    """Whether any delay is within a hundredth of its range from an end of it."""
+    return bool((abs(delays[:, None] - box) < 0.01 * np.diff(box)).any())
+
+
 def _unbeaten(ranked: np.ndarray) -> np.ndarray:
     """Which sets of delays have no earlier one nearby."""
     return np.tril(distance(ranked[:, None], ranked) < APART, -1).sum(1) == 0
