@@ -41,8 +41,8 @@ class LawSearch:
         if self.cycling:
             self.box[0, 0] = max(self.box[0, 0], QUARTER)
 
-    def best(self, last_resort: bool, tick: Callable[[], object]) -> Match | None:
-        """The match that explains the samples, if any does. A `last_resort` may be unstable."""
+    def best(self, tick: Callable[[], object]) -> Match | None:
+        """The match that explains the samples, if any does."""
         if self.curve.data.shape[1] > MOST_STATES:
             return None
         found = [match for features in SIMPLE for match in self._starts(features)]
@@ -51,10 +51,8 @@ class LawSearch:
             for match in found:
                 match.improve(steps, memory)
                 tick()
-        believable = [match for match in found if self._believable(match)]
-        found = [match for match in believable if not self._is_an_echo(match)]
-        if last_resort and not found:
-            found = believable
+        found = [match for match in found if self._believable(match)]
+        found = [match for match in found if not self._is_an_echo(match)]
         if not found:
             return None
         # A cycle looks the same a period later, so of equally good delays take the shortest.

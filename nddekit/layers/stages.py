@@ -20,6 +20,7 @@ from .windows import Batch
 
 NETWORKS = 3  # the most nominees that get a network each
 BEHIND = 2.0  # a nominee whose rank is worse than the best by more gets none
+LEVEL = 0.5  # ranks that differ by less are equal
 VALLEYS = 4  # that the scan descends, for each delay and one more
 MOST_SLOPES = 1000  # that it regresses
 RIVALS = 3  # that a note names
@@ -36,6 +37,16 @@ STAGES = {  # and their lengths on the progress bar
     "training on slopes": SLOPE_STEPS,
     "training on forecasts": 2 * FORECAST_STEPS,
 }
+
+
+def _shortest(nominees: list[tuple[float, Trial]]) -> list[Trial]:
+    """Without the trials that rank no better than one with shorter delays."""
+
+    def is_beaten(rank: float, trial: Trial) -> bool:
+        equals = (other for its_rank, other in nominees if its_rank < rank + LEVEL)
+        return any((np.sort(other.delays) < np.sort(trial.delays)).all() for other in equals)
+
+    return [trial for rank, trial in nominees if not is_beaten(rank, trial)]
 
 
 class Stages:
@@ -85,10 +96,11 @@ class Stages:
         floors = self.scan.run(VALLEYS * (1 + len(self.box)))
         nominees = sorted(((self._rank(trial), trial) for trial in floors), key=itemgetter(0))
         best, favourite = nominees[0]
-        trials = [trial for rank, trial in nominees[:NETWORKS] if rank <= best + BEHIND]
+        leaders = [(rank, trial) for rank, trial in nominees[:NETWORKS] if rank <= best + BEHIND]
+        trials = [trial for _, trial in leaders]
         lasting = [
-            trial
-            for trial in trials
+            (rank, trial)
+            for rank, trial in leaders
             if lasts(as_layer(trial.field, trial.delays), self.curve, self.curve.values)
         ]
         alone = not self.scores.rivals(favourite.delays)
@@ -96,10 +108,10 @@ class Stages:
             return trials
 
         self._begin("trying simple laws")
-        match = LawSearch(self.scan, favourite, self.scores).best(not lasting, self.bar.update)
+        match = LawSearch(self.scan, favourite, self.scores).best(self.bar.update)
         if match is None:
-            inside = [trial for trial in lasting if not on_a_bound(trial.delays, self.box)]
-            return inside or lasting or trials
+            inside = [pair for pair in lasting if not on_a_bound(pair[1].delays, self.box)]
+            return _shortest(inside or lasting) or trials
         self.law = laws.SIMPLE[match.features]
         self._take(match.values)
         return [favourite._replace(delays=match.delays)]
