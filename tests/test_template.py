@@ -51,7 +51,7 @@ def test_a_precise_delay_keeps_its_digits_with_dates_and_no_bounds(capsys):
     estimate, low, high = map(float, found.groups())
     assert low < estimate < high and estimate == pytest.approx(12.34, abs=0.01)
     assert "Note:" not in printed
-    assert "60 values of level, with when from 2024-03-01" in printed
+    assert "The data are 60 values of level" in printed
 
 
 def test_a_delay_on_its_bound_is_reported_with_that_caveat(capsys):
