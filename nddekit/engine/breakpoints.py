@@ -2,6 +2,9 @@
 
 With a constant lag that time is known beforehand. With one that varies, it is found on a trial
 step. A switch such as Heaviside(g) is a lookup at the time g in a unit step, so it is found too.
+
+Such a g may come to rest just on the edge, as max(x, 0) does. So a switch is *eager*: it is off as
+soon as g has fallen to zero. That is then at a corner of g, and the switch is thrown first.
 """
 
 from __future__ import annotations
@@ -34,8 +37,10 @@ AT_ONCE = 1e-9  # of a step: a crossing this near the start is made without taki
 APPROACH = 0.99  # of the way to a crossing, if it is beyond NEAR_START; see `must_close_in`
 NEAR_START = 1e-4
 SPEED_SHIFT = 1e-4  # of a step, for the central difference that gives dα/dt
+SPEED_WEIGHTS = (-25 / 12, 4.0, -3.0, 4 / 3, -1 / 4)  # a one-sided difference of fourth order
+SPEED_SHIFT = 1e-4  # of a step, for the difference that gives dα/dt
 SPEED_ROUNDING = 1e-9  # of t: that difference must be far wider than the rounding of t
-MOST_SPEED_SHIFT = 0.25
+MOST_SPEED_SHIFT = 0.125
 IDLE_CROSSINGS = 10  # beyond two for each lookup, with no step between: then it is sliding
 
 
@@ -237,18 +242,30 @@ def fence(w: Work, n: int) -> None:
         low, high = edges(w, j)
         w.crossing.lowest[j] = min(low, s)
         w.crossing.highest[j] = max(high, s)
+        if w.lookups.eager[j] < 0 and s >= low:
+            w.crossing.lowest[j] = math.nextafter(low, high)
+        if w.lookups.eager[j] > 0 and s <= high:
+            w.crossing.highest[j] = math.nextafter(high, low)
 
 
 def strays(w: Work, slot: int) -> bool:
     """Whether a varying lookup was outside its segment in the slot. If so, note which and how."""
     crossing = w.crossing
+    found = False
     for j in range(w.lookups.count):
         s = w.lookups.at[slot, j]
         if w.lookups.varying[j] and (s < crossing.lowest[j] or s > crossing.highest[j]):
-            crossing.stray = j
-            crossing.heading = 1 if s > crossing.highest[j] else -1
-            return True
-    return False
+            heading = 1 if s > crossing.highest[j] else -1
+            if not found or (heading == w.lookups.eager[j] and not is_arrival(w)):
+                crossing.stray = j
+                crossing.heading = heading
+            found = True
+    return found
+
+
+def is_arrival(w: Work) -> bool:
+    """Whether the lookup that strayed is eager, and went the way in which it may come to rest."""
+    return w.crossing.heading == w.lookups.eager[w.crossing.stray]
 
 
 def strays_at(w: Work, n: int, u: float) -> bool:
@@ -282,6 +299,8 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     strays_at(w, n, high)
     if w.lookups.any_integral and must_close_in(w, n, high):
         return mesh.time + APPROACH * high * mesh.width[n]
+    if high > 1 - blur_of_end(w, n) and w.lookups.eager[crossing.stray] and not is_arrival(w):
+        return end  # it may only have come to rest on the edge. If not, the next step finds it
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
     crossing.speed = speed_at(w, n, crossing.lookup, high)
@@ -328,9 +347,15 @@ def bracket_crossing(w: Work, n: int) -> tuple[float, float]:
     for j in range(w.lookups.count):
         if w.lookups.varying[j]:
             first_out = first_turn_outside(w, n, j, first_out)
-    if first_out == math.inf:
-        return 1.0, 1.0
-    return (math.ceil(first_out * QUARTERS) - 1) / QUARTERS, first_out
+    if first_out < math.inf:
+        return (math.ceil(first_out * QUARTERS) - 1) / QUARTERS, first_out
+    beyond = 1 + blur_of_end(w, n)
+    return 1.0, (beyond if strays_at(w, n, beyond) and is_arrival(w) else 1.0)
+
+
+def blur_of_end(w: Work, n: int) -> float:
+    """The fraction of step n within which a crossing is at the breakpoint that ends the step."""
+    return max(AT_ONCE, w.mesh.resolution / w.mesh.width[n]) if w.control.cut_short else 0.0
 
 
 def any_near_edge(w: Work, n: int) -> bool:
@@ -381,15 +406,17 @@ def course_slope(w: Work, j: int, u: float) -> float:
 
 
 def speed_at(w: Work, n: int, j: int, u: float) -> float:
-    """dα_j/dt at a fraction u of piece n, by a central difference of fourth order."""
+    """dα_j/dt at a fraction u of piece n, from the side on which it cannot be at rest."""
     h = w.mesh.width[n]
     rounding = SPEED_ROUNDING * abs(w.mesh.left[n]) / h
     shift = min(max(SPEED_SHIFT, rounding), MOST_SPEED_SHIFT)
+    if is_arrival(w):
+        shift = -shift
     total = 0.0
-    for offset, weight in ((-2.0, 1.0), (-1.0, -8.0), (1.0, 8.0), (2.0, -1.0)):
+    for offset, weight in enumerate(SPEED_WEIGHTS):
         probe(w, n, u + offset * shift)
         total += weight * w.lookups.at[SCRATCH_SLOT, j]
-    return total / (12 * shift * h)
+    return total / (shift * h)
 
 
 def cancel_crossing(w: Work) -> None:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .lookups import hold, move, probe, time_slot, unprobe
+from .jumps import slot_of
+from .lookups import hold, move, probe, probe_into, time_slot, unprobe
 from .mesh import MOVING, SHIFT
 from .primitives import SCRATCH_SLOT, Bank, Ints, sized
-from .step import first_slot
 
 if TYPE_CHECKING:
     from .work import Work
@@ -35,8 +35,9 @@ def kick_across(w: Work, n: int, j: int, direction: int, speed: float) -> None:
     step = w.step
     t = w.mesh.left[n]
     kicks.crossed[kicks.count] = w.breaks.piece[w.lookups.segment[j] + (direction > 0)]
+    slot = kick_slot(w, kicks.count, j)
     hold(w, n)
-    probe(w, n, 0.0)
+    probe_into(w, slot, n, 0.0)
     w.field.evaluate(SCRATCH_SLOT, t, step.z, -1.0 / speed, kicks.size, kicks.count)
 
     move(w, j, direction)
@@ -47,8 +48,7 @@ def kick_across(w: Work, n: int, j: int, direction: int, speed: float) -> None:
     w.rows.add(kicks.size, kicks.count, 1.0, step.spare, 0)
 
     if w.field.carrying:
-        slot = time_slot(w, SCRATCH_SLOT, j)
-        w.field.drift(slot, j, step.z, step.k, 0, kicks.size, kicks.count)
+        w.field.drift(time_slot(w, slot, j), j, step.z, step.k, 0, kicks.size, kicks.count)
     kicks.piece[kicks.count] = n
     kicks.lookup[kicks.count] = j
     kicks.count += 1
@@ -61,7 +61,7 @@ def unkick(w: Work, n: int) -> None:
     while kicks.undone > 0 and kicks.piece[kicks.undone - 1] == n:
         kicks.undone -= 1
         j = kicks.lookup[kicks.undone]
-        slot = first_slot(w, n)
+        slot = kick_slot(w, kicks.undone, j)
         crossed = kicks.crossed[kicks.undone]
         if crossed < w.mesh.first and w.mesh.detail[crossed] == MOVING:
             for i in w.rows.entries():
@@ -72,3 +72,8 @@ def unkick(w: Work, n: int) -> None:
             w.field.undrift(time_slot(w, slot, j), j, sweep.lam, 0, size, kick, sweep.lam_z)
         if w.lookups.varying[j]:  # then α_j depends on the state, and on earlier lookups
             unprobe(w, slot, n)
+
+
+def kick_slot(w: Work, k: int, j: int) -> int:
+    """Where a varying α_j is recorded for kick k. Just after the kick it may be at rest."""
+    return slot_of(w, k) if w.lookups.varying[j] else SCRATCH_SLOT

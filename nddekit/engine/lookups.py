@@ -29,6 +29,7 @@ class Lookups:
     event: Ints = sized("lookups")  # whether it is an `nk.crossing`
     integral: Ints = sized("lookups")  # whether it is a distributed delay; see `Field.integrate`
     blur: Ints = sized("lookups")  # the levels by which such a delay smooths what this one meets
+    eager: Ints = sized("lookups")  # the way (1, -1 or 0) in which to reach an edge is to cross it
     lag: Floats = sized("lookups")  # t - α_j, where that is constant
     any_varying: int
     any_neutral: int

@@ -21,12 +21,13 @@ class Wiring(NamedTuple):
     event: Sequence[bool]
     integral: Sequence[bool]
     blur: Sequence[int]
+    eager: Sequence[int]
 
     @classmethod
     def of_delays(cls, count: int) -> "Wiring":
         """Constant delays of the state, and nothing else."""
         no = [False] * count
-        return cls([0] * count, no, [True] * count, no, no, no, no, [0] * count)
+        return cls([0] * count, no, [True] * count, no, no, no, no, [0] * count, [0] * count)
 
 
 class Problem(NamedTuple):

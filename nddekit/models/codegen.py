@@ -17,13 +17,15 @@ from .integrands import Convolution
 from .listing import Listing
 from .lowering import EVENT, INTEGRAL, PARAMETER_ROW, STAIRCASE, Lowered, T
 from .machine import Assembler, MachineCode, load
-from .rewriting import SMOOTH
+from .rewriting import JUMP, SMOOTH
 
 # The engine calls it with these, where `stride` is the length of a row of z.
 _ARGUMENTS = (
     "i64 %job, i64 %linearise, double %t, double* %z, i64 %stride, double* %p, "
     "double* %out, double* %jacobian"
 )
+# A switch is off at 0, and a stair begins at its whole number. See `Lookups.eager`.
+EAGER = {JUMP: -1, STAIRCASE: 1}
 
 
 def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Program:
@@ -99,6 +101,7 @@ def _wiring(lowered: Lowered, sources: Sequence[str]) -> Wiring:
         event=[lookup.source == EVENT for lookup in lookups],
         integral=[lookup.source == INTEGRAL for lookup in lookups],
         blur=[lookup.blur for lookup in lookups],
+        eager=[EAGER.get(lookup.source, 0) for lookup in lookups],
     )
 
 
