@@ -171,3 +171,13 @@ def test_continuing_within_rounding_of_a_jump(nudge, further):
     first = nk.solve(model, 0.0, [0, 1 + nudge + further])
     nk.solve(model, first, [1 + nudge, 3]).x[-1, 1].backward()
     assert [model.c.grad.item(), model.tau.grad.item()] == approx([-1, -1], rel=1e-4)
+
+
+@pytest.mark.parametrize(("start", "width"), [(5, 0.2), (100, 0.1), (700, 0.01)])
+def test_exponentials_of_a_time_far_from_zero(start, width):
+    @nk.equation
+    def pulses(t, guarded, gated):
+        u = (t - start) / width
+        return np.where(t > start, u * np.exp(-u), 0), 1 / (1 + np.exp(-u)) / (1 + np.exp(u))
+
+    assert end(pulses(), 0.0, 1000).tolist() == approx([width, width], rel=1e-6)

@@ -144,3 +144,17 @@ def test_a_state_that_is_the_difference_of_two_routes_costs_little(kind):
     solution = nk.solve(model, [1.0, 0.0], [0, 1])
     assert solution.x[-1].tolist() == approx([1 / math.e, 0], abs=1e-9)
     assert solution.steps < 400
+
+
+@pytest.mark.parametrize("push", [1e-2, 1e-4, 1e-6])
+@pytest.mark.parametrize("kind", ["equation", "field"])
+def test_a_small_push_from_an_unstable_equilibrium_grows(push, kind):
+    """y' = -a y(t - 1) with the history 1 is the sum of (-a)^k (t - k + 1)^k / k!."""
+    a, span = sympy.Rational(9, 5), 100
+    unit = float(sum((-a * (span - k + 1)) ** k / sympy.factorial(k) for k in range(span + 1)))
+    if kind == "field":
+        room = nk.DDE(lambda t, x, y: -1.8 * (y - 300), 1.0)
+    else:
+        room = nk.equation(lambda t, x: -1.8 * (x(t - 1) - 300))()
+    history = torch.tensor([300 + push], dtype=torch.float64)
+    assert end(room, history, span).item() - 300 == approx(push * unit, rel=2e-3)

@@ -36,7 +36,6 @@ LOCATION_LIMIT = 1e-15
 AT_ONCE = 1e-9  # of a step: a crossing this near the start is made without taking a step
 APPROACH = 0.99  # of the way to a crossing, if it is beyond NEAR_START; see `must_close_in`
 NEAR_START = 1e-4
-SPEED_SHIFT = 1e-4  # of a step, for the central difference that gives dα/dt
 SPEED_WEIGHTS = (-25 / 12, 4.0, -3.0, 4 / 3, -1 / 4)  # a one-sided difference of fourth order
 SPEED_SHIFT = 1e-4  # of a step, for the difference that gives dα/dt
 SPEED_ROUNDING = 1e-9  # of t: that difference must be far wider than the rounding of t

@@ -37,7 +37,9 @@ def kick_across(w: Work, n: int, j: int, direction: int, speed: float) -> None:
     kicks.crossed[kicks.count] = w.breaks.piece[w.lookups.segment[j] + (direction > 0)]
     slot = kick_slot(w, kicks.count, j)
     hold(w, n)
-    probe_into(w, slot, n, 0.0)
+    if slot != SCRATCH_SLOT:
+        probe_into(w, slot, n, 0.0)
+    probe(w, n, 0.0)
     w.field.evaluate(SCRATCH_SLOT, t, step.z, -1.0 / speed, kicks.size, kicks.count)
 
     move(w, j, direction)

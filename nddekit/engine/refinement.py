@@ -39,7 +39,9 @@ def refine(w: Work, converged: bool) -> bool:
     unstable = is_unstable(w, 1.0)
     blurred = is_blurred(w)
     excess = max(present_excess(w), history_excess(w)) if converged else math.inf
-    accurate = excess <= 1 and not unstable
+    grading = w.stiffness.stiff_rate > 0 and not accuracy.graded
+    # A neutral term's delay reads x'', whose thin layers after breakpoints the estimate cannot see.
+    accurate = excess <= 1 and not unstable and not (grading and w.lookups.any_neutral)
     if blurred and (accurate or accuracy.rounds >= BLURRED_ROUNDS):
         fail(w, UNRESOLVED, NO_LOOKUP)
         return False
@@ -49,7 +51,6 @@ def refine(w: Work, converged: bool) -> bool:
     if accuracy.rounds == MOST_ROUNDS or steps > min(w.options.max_steps // parts, affordable(w)):
         fail(w, UNRESOLVED, NO_LOOKUP)
         return False
-    grading = w.stiffness.stiff_rate > 0 and not accuracy.graded
     if grading:
         grade_steps(w)
     elif unstable:

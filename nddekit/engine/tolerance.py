@@ -11,6 +11,9 @@ allowed prove large beside the size that it reached, the solve is repeated with 
 A *noisy* state is so small that its error is rounding, which a shorter step does not cure. Once
 that is plain, it gets the absolute tolerance of the largest state.
 
+A state that has hardly moved is held to its movement instead. Otherwise a small push away from an
+unstable equilibrium would be within the tolerance, and long steps would damp it out.
+
 None of this applies where the user gives atol, or to fixed steps.
 """
 
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
     from .work import Work
 
 DEEP_SLACK = 10.0  # further rtols for a state that is far below its own peak
+MOVEMENT_SLACK = 100.0  # rtols of its movement, for a state that has hardly moved
+LEAST_ROUNDINGS = 1000.0  # that such a state is still allowed
 # While all is at rest there is no scale to borrow. A step is then taken on trust, if it is this
 # fraction of the span at most, and if its error is not so large as to suggest that it is unstable.
 FIRST_MOVE = 1e-4
@@ -58,7 +63,9 @@ class Tolerance:
     absolute: PerState = sized("states")  # the user's, or what a noisy state was given
     peak: PerState = sized("states")  # the largest magnitude so far
     earlier_peak: PerState = sized("states")
+    moved: PerState = sized("states")  # the furthest that it has been from its initial value
     largest: float  # of the peaks
+    finest: float  # the least error that a state is held to, over its size
     single: float  # 1 in float32, and else 0
     tiny: float  # a magnitude that counts as zero, a little above underflow
     invisible: float  # a state that stays below this fraction of the largest is not pursued
@@ -82,6 +89,7 @@ def limits_of(info: np.finfo | torch.finfo) -> dict[str, float]:
     """The members of `Tolerance` that depend on the dtype."""
     return {
         "single": float(info.bits == 32),
+        "finest": LEAST_ROUNDINGS * float(info.eps),
         "tiny": UNDERFLOW_MARGIN * float(info.tiny),
         "invisible": float(info.eps) ** 2,
     }
@@ -110,16 +118,25 @@ def allowance(w: Work, i: Entry) -> Entry:
     """The error that these entries may have in the present step."""
     tolerance = w.tolerance
     floor = w.options.floor
-    relative = w.options.rtol * w.rows.larger(abs(w.step.k[0, i]), abs(w.step.new[0, i]))
-    allowed = relative + tolerance.absolute[i]
+    size = w.rows.larger(abs(w.step.k[0, i]), abs(w.step.new[0, i]))
+    relative = w.options.rtol * size
     if not w.options.own_scales:
-        return allowed + floor * tolerance.largest
+        return relative + tolerance.absolute[i] + floor * tolerance.largest
+    by_movement = MOVEMENT_SLACK * w.options.rtol * movement(w, i) + tolerance.finest * size
+    relative = w.rows.smaller(relative, by_movement)
+    allowed = relative + tolerance.absolute[i]
     allowed = allowed + w.rows.smaller(DEEP_SLACK * relative, floor * tolerance.peak[i])
     if tolerance.any_young:
         guess = 0.0 if tolerance.informed else max(tolerance.largest, LEAST_GUESS)
         borrowed = tolerance.expected[i] + guess
         allowed = allowed + floor * borrowed * tolerance.young[i]
     return allowed
+
+
+@inline
+def movement(w: Work, i: Entry) -> Entry:
+    """The furthest that these entries have been from their initial values, by this step's end."""
+    return w.rows.larger(w.tolerance.moved[i], abs(w.step.new[0, i] - w.step.initial[0, i]))
 
 
 @inline
@@ -173,6 +190,7 @@ def begin_tolerance(w: Work) -> None:
         size = abs(w.step.k[0, i])
         tolerance.peak[i] = size
         tolerance.earlier_peak[i] = size
+        tolerance.moved[i] = 0.0
         tolerance.young_error[i] = 0.0
         tolerance.young[i] = 0.0
         note_rest(w, i, size)
@@ -205,6 +223,7 @@ def note_sizes(w: Work) -> None:
     for i in rows.entries():
         size = abs(w.step.new[0, i])
         tolerance.peak[i] = rows.larger(tolerance.peak[i], size)
+        tolerance.moved[i] = movement(w, i)
         tolerance.largest = max(tolerance.largest, rows.worst(size))
         if some_were_young:
             error = abs(w.step.error[0, i]) * tolerance.young[i]

@@ -17,6 +17,7 @@ JUMP = "a jump"
 CORNER = "a corner"
 STEEP = 8  # a power of this or more can overflow in ordinary units
 EXTREME = 1e30  # a coefficient beyond this has come out of such a power
+SPLIT = 1e4  # and one beyond this may have come out of an exponential
 
 # The functions that are evaluated as they stand. SymPy supplies their derivatives.
 SMOOTH: dict[str, type[sympy.Function]] = {
@@ -88,6 +89,16 @@ class Power(sympy.Function):
         return n * Power(x, n - 1) if argindex == 1 else self * SafeLog(x)
 
 
+class exp(sympy.Function):
+    """SymPy's function of this name, except that a number stays in its argument."""
+
+    def fdiff(self, argindex: int = 1) -> sympy.Expr:
+        return self
+
+
+OWN = UnitStep, Floor, Select, Power, exp
+
+
 def _gathered_power(e: sympy.Mul) -> sympy.Expr | None:
     """The product with its steep powers gathered again, if it has several.
 
@@ -106,6 +117,22 @@ def _gathered_power(e: sympy.Mul) -> sympy.Expr | None:
     elif len(steepest) == 1:
         return None
     return number * rest * Power(base, n)
+
+
+def _gathered_exponential(e: sympy.Mul) -> sympy.Expr | None:
+    """The product with its coefficient inside its exponential again, if that is large or small.
+
+    SymPy turns exp((100 - t) / 0.1) into 2e434 exp(-10 t), which overflows and hides its middle.
+    """
+    number, rest = e.as_coeff_Mul()
+    if not number.is_Float or 1 / SPLIT < abs(number) < SPLIT:
+        return None
+    factors = list(sympy.Mul.make_args(rest))
+    for k, factor in enumerate(factors):
+        if isinstance(factor, sympy.exp) and not factor.exp.has(sympy.Pow):
+            factors[k] = exp(factor.exp + sympy.log(abs(number)))
+            return sympy.sign(number) * sympy.Mul(*factors)
+    return None
 
 
 class Rewriter:
@@ -147,12 +174,12 @@ class Rewriter:
         kind = type(e).__name__
         if kind in DERIVED:
             return self.rewrite(DERIVED[kind](*e.args))
-        if e.is_Mul and (gathered := _gathered_power(e)) is not None:
+        if e.is_Mul and (gathered := _gathered_power(e) or _gathered_exponential(e)):
             return self.rewrite(gathered)
         args = [self.rewrite(arg) for arg in e.args]
         if e.is_Pow and not args[1].is_number:
             return Power(*args)
-        if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, UnitStep | Floor | Select | Power):
+        if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, OWN):
             return e.func(*args)
         if type(e) is SMOOTH.get(kind):
             return e.func(*args, evaluate=False)
