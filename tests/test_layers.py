@@ -82,6 +82,11 @@ def test_augmentation_appends_zeros_to_every_kind_of_history(history):
     assert layer(history).round(decimals=9).tolist() == [[2, 2, 0], [3, 3, 0]]
 
 
+def test_plain_numbers_are_augmented_in_the_weights_dtype():
+    layer = NeuralODE(MLP(2, delays=0), augment=1)
+    assert torch.equal(layer([[0.5], [2.0]]), layer(torch.tensor([[0.5], [2.0]])))
+
+
 def test_images_gain_channels():
     images = torch.rand(2, 3, 5, 4)
     path = NeuralDDE(ConvField(5, filters=4), augment=2, **FIXED)(images, [0, 0.5, 1])

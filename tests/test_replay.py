@@ -268,6 +268,15 @@ def test_changes_are_seen_by_the_next_solve_and_not_by_the_last():
     assert torch.autograd.grad(first.x[-1], field.a)[0].item() == approx(-1)
 
 
+def test_a_frozen_field_keeps_no_tape_until_it_thaws():
+    weight = torch.tensor(-1.0, dtype=torch.float64)
+    model = nk.DDE(lambda t, x, y: weight * y, torch.tensor(1.0))
+    assert not nk.solve(model, 1.0, [0, 1]).run.plan.script.lanes
+    weight.requires_grad_()
+    nk.solve(model, 1.0, [0, 1]).x[-1].backward()  # x(1) = 1 + weight
+    assert weight.grad.item() == pytest.approx(1)
+
+
 def test_tensors_made_from_others_in_the_field():
     u = leaf(0.0)
     u.register_hook(lambda g: 10 * g)

@@ -11,6 +11,7 @@ from nddekit.arrays import as_array, as_tensor
 from nddekit.models.dde import DDE
 from nddekit.models.series import Series
 from nddekit.solver import solve
+from nddekit.solver.functions import largest_weight
 from nddekit.solver.solution import Solution
 
 
@@ -115,7 +116,9 @@ class NeuralDDE(nn.Module):
             return Series(x.times, self._augmented(x.values, 2), x.kind)
         if callable(x):
             return lambda s: self._augmented(x(s), 2)
+        weight = None if isinstance(x, Tensor) else largest_weight(self.field)
         x = as_tensor(x, "history")
+        x = x if weight is None else x.to(weight)  # plain numbers follow the weights, as in `solve`
         x = x[..., None] if x.ndim < axis else x
         return nn.functional.pad(x, [0, 0] * max(x.ndim - axis - 1, 0) + [0, self.augment])
 

@@ -178,14 +178,17 @@ class ReplayRun(Run):
             if wanted:
                 found.append(self._states(self.plan.joined(rows)))
 
-        outputs = []
-        parts: list[Tensor | None] = []
+        outputs = []  # the derived constants, from which autograd goes on to their sources
+        parts = []
         blocks = self.replay.machine.gradients
         for x, derived, rows in zip(self.constants, self.derived, blocks, strict=True):
             total = rows[0] if len(rows) == 1 else rows.sum(0)
             gradient = torch.from_numpy(np.negative(total).reshape(x.shape))
-            (parts if derived else found).append(gradient)
-            outputs += [x] * derived
+            if derived:
+                outputs.append(x)
+                parts.append(gradient)
+            else:
+                found.append(gradient)
         if outputs:  # their graphs are kept, since the solution may be swept again
             leaves = [leaf for leaf, _ in self.sources]
             with muted(leaves):

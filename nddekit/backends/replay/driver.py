@@ -25,7 +25,7 @@ MEMORY_GROWTH = 8
 RETRACES = 2  # a corner is located well only on a mesh that already stops near it
 IDLE_BYTES = 600e6
 MOST_IDLE = 32
-_idle: collections.deque["Machine"] = collections.deque(maxlen=MOST_IDLE)
+_idle: collections.deque[Machine] = collections.deque(maxlen=MOST_IDLE)
 
 
 def machine_for(plan: Plan, method: str, given: int, room: int) -> Machine:
@@ -60,13 +60,10 @@ class Replay:
         self.learning = learning
         self.report = np.empty((plan.blocks, jobs.COLUMNS))
         self.no_values = np.empty((0, plan.blocks, 1))
-        dt = problem.settings.options.dt
-        # Fixed steps are cut short at breakpoints, so leave them room to spare.
-        room = (
-            2 ** math.ceil(math.log2(1 + 2 * (problem.end - problem.start) / dt))
-            if dt
-            else plan.room
-        )
+        room = plan.room
+        if dt := problem.settings.options.dt:
+            # Fixed steps are cut short at breakpoints, so leave them room to spare.
+            room = 2 ** math.ceil(math.log2(1 + 2 * (problem.end - problem.start) / dt))
         values = [x.numpy(force=True).ravel() for x in recording.constants]
         self._move_to(room, [*values, recording.numbers + plan.graph.literals])
         if math.isnan(sum(self.machine.params[0, len(lags) :].tolist())):
@@ -107,10 +104,8 @@ class Replay:
             if job != jobs.DIFFERENTIATE or self.corners_met or self._stop_on_corners():
                 self._attempt(job, times, values, gradients)
             machine = self.machine
-            if (
-                FULL not in self.report[:, jobs.STATUS].tolist()
-                or machine.memory * self.plan.blocks >= MEMORY
-            ):
+            full = FULL in self.report[:, jobs.STATUS].tolist()
+            if not full or machine.memory * self.plan.blocks >= MEMORY:
                 return
             self.plan.room = min(MEMORY_GROWTH * machine.room, MEMORY_GROWTH * FIRST_ROOM)
             self._move_to(MEMORY_GROWTH * machine.room, machine.constants)

@@ -1,7 +1,6 @@
 """The memory and the threads of one solve of a recorded field."""
 
 import ctypes
-import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -18,10 +17,9 @@ from ..compiled.memory import WORD
 from . import kernels
 from .kernels import AREAS
 from .plan import Plan
-from .script import ALIGNMENT, READ_CORNERS
+from .script import ALIGNMENT, READ_CORNERS, aligned
 
 BRIEF = 1e9  # the cost of a solve that gains nothing from threads, and need not hear an interrupt
-
 TAPE_BYTES = 256e6  # beyond which the sweep repeats each step
 
 _DELEGATE = ctypes.CFUNCTYPE(
@@ -67,19 +65,17 @@ class Machine:
         self.areas[kernels.TAPE] = _area(plan.blocks, records * record)
         self.areas[kernels.CONSTANTS] = _area(1, script.sizes[kernels.CONSTANTS])
         self.areas[kernels.TABLES] = script.tables[None]
-        context_bytes = ALIGNMENT * math.ceil(
-            WORD * (kernels.ENTRIES + len(script.entries)) / ALIGNMENT
-        )
+        context_bytes = aligned(WORD * (kernels.ENTRIES + len(script.entries)))
         self.areas[kernels.CONTEXT] = _area(plan.blocks, context_bytes)
         self.contexts = [context.ctypes.data for context in self.areas[kernels.CONTEXT]]
+        delegate = kernels.dispatcher()
         for block, w in enumerate(self.spaces):
             context = self.areas[kernels.CONTEXT][block].view(np.int64)
             for area, rows in self.areas.items():
                 context[area] = rows[block % len(rows)].ctypes.data
             context[[kernels.RECORD_BYTES, kernels.RECORDS]] = record, records
             context[kernels.ENTRIES :][: len(script.entries)] = script.entries
-            w.write("field", delegate=kernels.dispatcher(), context=self.contexts[block])
-            w.write("field", records=records)
+            w.write("field", delegate=delegate, context=self.contexts[block], records=records)
             w.write("accuracy", cornered=plan.graph.cornered)
             w.write("tolerance", **limits_of(np.finfo(plan.graph.dtype)))
             w.arrays["field", "tape"][LAG_SLOT] = -1.0  # the slope of t - τ in τ
@@ -90,7 +86,7 @@ class Machine:
         self.gradients = [self._view(script.cotangent(x, 0), x.size, x.dtype) for x in learned]
         self.params = np.zeros((1, script.groups))  # the lags, and the size of each constant
         self._params = self.params.ctypes.data
-        self._delegate = _DELEGATE(kernels.dispatcher())
+        self._delegate = _DELEGATE(delegate)
 
     def _view(self, word: int, size: int, dtype: np.dtype) -> np.ndarray:
         offset, area = divmod(word, AREAS)

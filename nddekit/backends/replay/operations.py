@@ -234,19 +234,20 @@ def _filled(input: Value, *size_and_value: Any, fill_value: Any = None, **_: Any
     return input.builder.value(size_and_value[-1] if fill_value is None else fill_value)
 
 
+def _chunks(input: Value, count: int, dim: int = -1) -> list[Value]:
+    return [Value(input.builder, part) for part in input.places.chunk(count, dim)]
+
+
 def _glu(input: Value, dim: int = -1) -> Value:
-    value, gate = (Value(input.builder, half) for half in input.places.chunk(2, dim))
+    value, gate = _chunks(input, 2, dim)
     return value * gate.apply("sigmoid")
 
 
 def _gru_cell(
     input: Value, hx: Value, w_ih: Value, w_hh: Value, b_ih: Any = None, b_hh: Any = None
 ) -> Value:
-    def thirds(x: Value) -> list[Value]:
-        return [Value(x.builder, part) for part in x.places.chunk(3, -1)]
-
-    given = thirds(_linear(input, w_ih, b_ih))
-    held = thirds(_linear(hx, w_hh, b_hh))
+    given = _chunks(_linear(input, w_ih, b_ih), 3)
+    held = _chunks(_linear(hx, w_hh, b_hh), 3)
     reset, update = ((given[i] + held[i]).apply("sigmoid") for i in range(2))
     new = (given[2] + reset * held[2]).apply("tanh")
     return new + update * (hx - new)
@@ -370,17 +371,8 @@ CORNERED: dict[str, Callable[..., Value]] = by_name(
         "min minimum": _minimum,
     }
 )
-KNOWN = {
-    *REARRANGEMENTS,
-    *COPIES,
-    *FILLS,
-    *SMOOTH,
-    *CORNERED,
-    "setitem",
-    "copy",
-    "where",
-    "masked_fill",
-}
+KNOWN = {*REARRANGEMENTS, *COPIES, *FILLS, *SMOOTH, *CORNERED}
+KNOWN |= {"setitem", "copy", "where", "masked_fill"}  # which `translation` does itself
 
 
 def rearranges(name: str, args: Any) -> bool:

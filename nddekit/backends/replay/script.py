@@ -99,12 +99,12 @@ class Script:
         self.code = np.array([step + (0,) * (kernels.WORDS - len(step)) for step in listed])
         starts = np.cumsum([0, *(len(steps) for _, steps in sorted(requests.items()))])
         self.entries = self.code.ctypes.data + self.code.strides[0] * starts
-        padded = (table.ljust(_aligned(len(table)), b"\0") for table in self._tables)
+        padded = (table.ljust(aligned(len(table)), b"\0") for table in self._tables)
         self.tables = np.frombuffer(b"".join(padded), np.uint8)
 
     def _allocate(self, area: int, size: int) -> int:
         word = at(area, self.sizes[area])
-        self.sizes[area] += _aligned(size)
+        self.sizes[area] += aligned(size)
         return word
 
     def _table(self, numbers: np.ndarray) -> int:
@@ -238,7 +238,8 @@ class Script:
                     yield kernels.largest(node.dtype), node.size, out, self.cotangent(node, lane)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """So many bytes, with their padding."""
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
@@ -268,7 +269,7 @@ def _tiles(
     register = kernels.register_bytes() // dtype.itemsize
     entry = AREAS * dtype.itemsize
     registers = TILE_REGISTERS[kernels.register_bytes()]
-    tallest = TILE_ROWS if n > register else registers
+    tallest = TILE_ROWS if n > register else BUSY_REGISTERS
     for i, rows, height in _runs(m, tallest):
         for j, columns, width in _runs(n, register * registers // height):
             starts = c + entry * (i * n + j), s + entry * (i * s_row + j), a + entry * i * a_row

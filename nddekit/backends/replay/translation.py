@@ -14,9 +14,7 @@ from .continuity import require_continuous
 from .graph import DTYPES, STATE, TIME, WIDE, Builder, Graph, Node, Number, Value
 from .recording import Recording, Step
 
-MOST_CORNERS = (
-    1024  # that steps stop on. The errors of more cancel in part, and stops cost too much
-)
+MOST_CORNERS = 1024  # that steps stop on. The errors of more cancel in part
 
 
 class Translation:
