@@ -177,6 +177,35 @@ def test_a_pulse_in_the_equation_before_the_first_sample_is_not_lost():
     assert result.params == approx({"rate": 0.5, "lag": 0.2}, abs=1e-4)
 
 
+@pytest.mark.parametrize("switch", [-20, 110, 1990])
+def test_a_switch_before_the_first_sample_on_a_clock_that_is_far_from_zero(switch):
+    @nk.equation
+    def heated(t, x, gain=1.0, lag=10.0, dead=1.0):
+        return (gain * (t - dead > switch) - x(t)) / lag
+
+    t = switch + np.arange(20.0, 110.0)
+    result = nk.fit(heated(), t, 2 * (1 - np.exp(-(t - switch - 7) / 20)), history=0)
+    assert result.params == approx({"gain": 2, "lag": 20, "dead": 7}, rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_time_at_which_an_instrument_jumps(seed):
+    t = np.linspace(0, 20, 121)
+    data = np.random.default_rng(seed).normal(2 * np.exp(-0.2 * t) + 0.4 * (t > 8.1), 0.02)
+    model = nk.equation(lambda t, x, k=1.0: -k * x(t))()
+    result = nk.fit(model, t, data, history=2, observe=lambda t, x, b=0.1, c=5.0: x + b * (t > c))
+    assert t[48] <= result.params["c"] < t[49]
+    assert [result.params["k"], result.params["b"]] == approx([0.2, 0.4], rel=0.03)
+    assert result.interval("c") == approx((t[48], t[49]), abs=0.05)
+
+
+def test_pi_in_the_history_is_the_number():
+    t = np.linspace(0, 5, 30)
+    model = nk.equation(lambda t, x, k=1.0: -k * x(t))()
+    result = nk.fit(model, t, np.pi / 4 * np.exp(-0.3 * t), history="pi / 4")
+    assert result.params == approx({"k": 0.3}, rel=1e-5)
+
+
 def test_an_input_that_merely_covers_the_delay_moves_nothing():
     s = np.linspace(-5, 10, 61)
     inputs = {"u": nk.Series(s, np.sin(s))}

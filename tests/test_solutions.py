@@ -33,7 +33,7 @@ HISTORIES = {
 def test_a_copy_outlives_its_original(basic, gradient, history, clone):
     original = nk.solve(basic(), HISTORIES[history](), [0, 0.5], gradient=gradient)
     original(0.1)
-    twin = clone(original)
+    twin = clone(clone(original))
     del original
     gc.collect()
     nk.solve(basic(a=7.0), 3.0, [0, 0.5])(0.2)
@@ -66,6 +66,18 @@ def test_continuing_uses_the_past_that_was_solved(basic, form):
     values[:] = 5
     start[:] = 5
     assert nk.solve(basic(), first, [0.5, 1]).x[-1].item() == approx(0, abs=1e-6)
+
+
+def test_a_continuation_holds_no_more_of_the_past_as_the_chain_grows():
+    model = nk.systems.mackey_glass(tau=12.0)
+    solution = nk.solve(model, 0.5, [0, 5])
+    sizes = []
+    with torch.no_grad():
+        for start in range(5, 505, 5):
+            solution = nk.solve(model, solution, [start, start + 5])
+            sizes.append(len(pickle.dumps(solution)))
+    assert max(sizes[-10:]) < 1.5 * max(sizes[20:30])
+    assert solution.x[-1].item() == approx(nk.solve(model, 0.5, [0, 505]).x[-1].item(), abs=1e-4)
 
 
 def test_continuations_keep_little_memory():

@@ -298,3 +298,40 @@ def test_a_run_from_the_default_history_that_stalls_far_from_the_data_has_a_note
     record = nk.train(nk.systems.logistic(tau=1.7), *cycle(settling, 0.03), lr=0.03, epochs=200)
     assert ("moving already" in repr(record)) == (settling > 0)
     assert (abs(record.final["tau"] - 1.9) > 0.05) == (settling > 0)
+
+
+@nk.equation(inputs=["u"])
+def driven(t, x, u, k=0.2, dead=0.0):
+    return u(t - dead) - k * x(t)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-5, 1e6])
+def test_the_units_of_the_data_do_not_change_a_run(unit):
+    t = np.linspace(0, 5, 30)
+
+    def learned(size):
+        model = nk.equation(lambda t, x, k=1.0: -k * x(t))()
+        return nk.train(model, t, size * np.exp(-0.3 * t), epochs=150).final["k"]
+
+    assert [learned(1.0), learned(unit)] == pytest.approx([0.3, 0.3], abs=1e-3)
+
+
+def test_a_dose_at_the_first_time_is_not_counted_twice():
+    t = np.linspace(0, 10, 30)
+    data = 10 * np.exp(-0.2 * t)
+    dose = {"u": nk.Impulses([0], 10)}
+    with pytest.raises(ValueError, match="history=0"):
+        nk.train(driven(), t, data, inputs=dose)
+    with pytest.raises(ValueError, match="history=0"):
+        nk.landscape(driven(), t, data, {"k": [0.1, 0.2]}, inputs=dose)
+    assert nk.train(driven(), t, data, history=0, inputs=dose, epochs=0).loss[0] < 1e-9
+
+
+def test_an_input_before_the_first_sample_is_pointed_out_with_a_cure_that_works():
+    t = np.arange(20.0, 50.0)
+    data = 5 * (1 - np.exp(-0.2 * (t - 17)))
+    options = {"history": 0, "inputs": {"u": nk.Series([0, 10, 99], [0, 1, 1], "previous")}}
+    with pytest.warns(RuntimeWarning, match="Begin t at 10"):
+        nk.train(driven(dead=7.0), t, data, epochs=0, **options)
+    run = nk.train(driven(dead=7.0), [10, *t], [np.nan, *data], epochs=0, **options)
+    assert run.loss[0] < 1e-9

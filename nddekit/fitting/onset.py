@@ -4,17 +4,16 @@ A history that is held until the first sample would lose a dose that came earlie
 would invent a delay to make up for it. So where `t0` is not given, the data choose it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import sympy
 from sympy.core.function import AppliedUndef
 
-from nddekit.arrays import as_array
 from nddekit.errors import SolveError
-from nddekit.models.impulses import Impulses
-from nddekit.models.series import Series
+from nddekit.models.lowering import T
+from nddekit.models.rewriting import CORNER, JUMP
 
 from .data import Record
 from .likelihood import Note
@@ -81,12 +80,13 @@ def _earlier_starts(setup: Setup, open_: list[bool]) -> list[tuple[float, ...]]:
 
 
 def _candidates(setup: Setup, record: Record) -> list[float]:
-    """The time zero, the first change of an input, and an input's first sample."""
+    """The time zero or one before a switch, an input's first change, and its first sample."""
     inputs = record.inputs.values()
-    change = min([record.t0, *map(_first_change, inputs)])
+    change = min([record.t0, *(series.first_change for series in inputs)])
     opening = min([record.t0, *(float(series.times.min(initial=np.inf)) for series in inputs)])
     from_zero = 0 < record.t0 < record.span and (opening < record.t0 or _has_term_in_t(setup))
-    return [0.0 if from_zero else record.t0, change, opening]
+    by_clock = 0.0 if from_zero else min([record.t0, *_before_switches(setup, record.t0)])
+    return [by_clock, change, opening]
 
 
 def _has_term_in_t(setup: Setup) -> bool:
@@ -95,12 +95,13 @@ def _has_term_in_t(setup: Setup) -> bool:
     return rhs.xreplace(hidden).has(setup.equation.t)
 
 
-def _first_change(series: Series | Impulses) -> float:
-    """When a series leaves its first value."""
-    if isinstance(series, Impulses):
-        return float(series.times.min(initial=np.inf))
-    values = as_array(series.values).reshape(len(series.times), -1)
-    moved = np.flatnonzero((values != values[0]).any(axis=1))
-    if not len(moved):
-        return np.inf
-    return float(series.times[moved[0] if series.kind == "previous" else moved[0] - 1])
+def _before_switches(setup: Setup, t0: float) -> Iterator[float]:
+    """A time well before each switch that the clock alone throws, since a fit may move it."""
+    lowered = setup.equation.lowered
+    values = setup.parameters.values(setup.box.start[None], 0)[0, 0]
+    start = {place: values[column] for place, (row, column) in lowered.places.items() if row < 0}
+    for lookup in lowered.lookups:
+        g = lookup.time.xreplace(start) if lookup.source in (JUMP, CORNER) else None
+        if g is not None and g.free_symbols == {T} and g.diff(T).is_number:
+            thrown = float(-g.subs(T, 0) / g.diff(T))
+            yield thrown - (t0 - thrown)

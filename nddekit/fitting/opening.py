@@ -77,6 +77,8 @@ def _entries(given: object, name: str, equation: Equation) -> list[sympy.Expr | 
 def _expression(entry: object, where: str, equation: Equation) -> sympy.Expr:
     if isinstance(entry, str):
         e = symbol(entry) if entry in equation.parameters else read_expression(entry)
+        if not e.is_Symbol and "pi" not in equation.parameters:
+            e = e.xreplace({symbol("pi"): sympy.Float(np.pi, 17)})
     elif isinstance(entry, sympy.Expr):
         e = entry.xreplace({s: symbol(s.name) for s in entry.free_symbols})
     else:

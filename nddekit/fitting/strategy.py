@@ -13,6 +13,7 @@ from nddekit.progress import progress
 
 from .bounds import roomier, widened
 from .box import Box
+from .change_points import change_points, scanned
 from .likelihood import NEGLIGIBLE, RESOLUTION, Likelihood, LossFunction
 from .search import CONVERGED, Pool, converge, polish, search_round, thin
 from .shots import ROUGH_ROWS
@@ -113,6 +114,9 @@ def minima(
         subjects = any(p.experiment is not None and not p.measured for p in box.parameters)
         if subjects and (effort <= 2 or pool.loss[0] < STALLED * before):
             found = converge(fine, box, one_by_one(likelihood, box, pool.z[0], rng))
+            pool = thin(pool.joined(found), box, KEPT)
+        for q in change_points(likelihood.setup):
+            found = converge(fine, box, scanned(fine, box, pool.z[0], q).z)
             pool = thin(pool.joined(found), box, KEPT)
 
         left, white = likelihood.misfit(pool.z[0])

@@ -63,6 +63,11 @@ class Impulses:
             return "Impulses(none)"
         return f"Impulses({len(self.times)} from t = {self.times.min():g} to {self.times.max():g})"
 
+    @property
+    def first_change(self) -> float:
+        """The time of the first, or infinity."""
+        return float(self.times.min(initial=np.inf))
+
     def __call__(self, _: object) -> NoReturn:
         raise TypeError(
             "Impulses have no value at a time. They can only drive an nk.equation, as in "

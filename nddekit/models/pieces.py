@@ -120,6 +120,16 @@ class Past(NamedTuple):
         table[-1, LEVEL] = 0
         return Past(table, self.coef, start)
 
+    def since(self, time: float) -> "Past":
+        """The same past, without the pieces that end before this time."""
+        first = int(self.table[:-1, LEFT].searchsorted(time)) - 1
+        if first <= 0:
+            return self
+        table = self.table[first:].copy()
+        table[0, LEVEL] = OPENING
+        table[0, EARLIEST] = table[0, LEFT]
+        return Past(table, self.coef[first:], self.start)
+
     def tensors(self) -> "Past":
         """The same past as tensors."""
         if isinstance(self.start, Tensor) and isinstance(self.coef, Tensor):

@@ -64,6 +64,15 @@ class Series:
         span = f"[{self.times[0]:g}, {self.times[-1]:g}]"
         return f"Series({len(self.times)} samples on {span}, kind={self.kind!r})"
 
+    @property
+    def first_change(self) -> float:
+        """When it leaves its first value, or infinity."""
+        values = as_array(self.values).reshape(len(self.times), -1)
+        moved = np.flatnonzero((values != values[0]).any(axis=1))
+        if not len(moved):
+            return np.inf
+        return float(self.times[moved[0] if self.kind == "previous" else moved[0] - 1])
+
     def __call__(self, s: Any) -> Tensor:
         """The values at the times s, with the shape (*s.shape, ...)."""
         s = as_tensor(s, "s")

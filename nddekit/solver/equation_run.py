@@ -27,7 +27,7 @@ from nddekit.models.series import FrozenSeries, Series
 
 from .history import SHORT_ROW, History, finite, undefined_part
 from .moving_jumps import refusing_shifts
-from .packing import Mismatch, broadcast, input_pieces, pack, unpack
+from .packing import NO_INPUTS, Mismatch, broadcast, input_pieces, pack, unpack
 from .run import Run, final
 
 REACH_GROWTH = 2.0  # of a sampled history that a varying delay has outreached
@@ -331,7 +331,9 @@ class EquationRun(Run):
         kept.history = self.history.detached()
         kept.x0 = None if self.x0 is None else as_array(self.x0)
         kept.used = self.used.detached()
-        del kept.params, kept.sources, kept.inputs
+        kept.params = []
+        kept.sources = NO_INPUTS
+        kept.inputs = ()
         return kept
 
 

@@ -38,6 +38,7 @@ TIME_OVERLAP = 1e-13
 RUNGS = 4  # the lengths of the samplings that are kept, in each doubling
 RUNG_RATIO = 2 ** (1 / RUNGS)
 BEYOND_GROWTH = 4  # more, where a function is not read, would spoil the scale of its tolerance
+SPARE_REACH = 4  # times what is needed: more is not handed on from one continuation to the next
 MOST_KEPT = 64  # samplings of functions, and of each earlier solution
 MOST_KEPT_NUMBERS = 100_000  # in each
 
@@ -183,7 +184,10 @@ class History:
         key = self.t0, rung, self.rtol, self.adaptive, torch.is_grad_enabled()
         past = _recall(earlier.as_history, key, lambda: self._resample_for_reuse(earlier, rung))
         past = past or self._resample(earlier, length)
-        return past if reach < solved else run.past(reach - solved).tensors().then(past.tensors())
+        if reach < solved:
+            return past
+        before = run.past(reach - solved).since(self.t0 - SPARE_REACH * reach)
+        return before.tensors().then(past.tensors())
 
     def _resample_for_reuse(self, earlier: Solution, rung: float) -> Past | None:
         """None if its graph would not outlast a backward pass, or it might take in a jump."""

@@ -21,10 +21,11 @@ from nddekit.progress import progress
 from . import parameters
 from .objective import Loss, Objective
 from .parameters import Model
-from .rest import doubts, warn_of_motion, was_moving
+from .rest import check_start, doubts, warn_of_motion, was_moving
 
 RECORDED = 1024  # the path of a larger tensor is not kept
 LEAST_SHAPE = 1e-3  # a gamma kernel with less has nearly all its lags at 0
+SMALL_DATA = 0.1
 RETREATS = 60  # halvings of a step that made a delay negative, after which nothing is left of it
 
 
@@ -80,6 +81,15 @@ def _floors(model: Model) -> list[tuple[Tensor, float]]:
     floors |= dict.fromkeys(equation.kernel_shapes, LEAST_SHAPE)
     places = ((*equation.entries[name], floor) for name, floor in floors.items())
     return [(named[name][(..., *index)], floor) for name, index, floor in places]  # type: ignore[index]
+
+
+def _scale_epsilon(optimizer: torch.optim.Optimizer, data: Tensor) -> None:
+    """Adam ignores gradients below its `eps`, and data in small units give only such gradients."""
+    square = float(data.nan_to_num().abs().max()) ** 2
+    for group in optimizer.param_groups:
+        if isinstance(group.get("eps"), float) and 0 < square < SMALL_DATA**2:
+            least = max(torch.finfo(tensor.dtype).tiny for tensor in group["params"]) ** 0.5
+            group["eps"] = max(group["eps"] * square, least)
 
 
 class Training:
@@ -148,6 +158,8 @@ class Training:
         However it ends, the model is left at the last values that were recorded.
         """
         self.optimizer = self.make_optimizer(list(dict.fromkeys(self.learned.values())), lr=lr)
+        if isinstance(self.make_optimizer, type):
+            _scale_epsilon(self.optimizer, self.objective.data)
         try:
             while True:
                 loss = self._evaluate()
@@ -224,6 +236,7 @@ def train(
         raise ValueError(f"epochs is {epochs} and lr is {lr}; give epochs >= 0 and a positive lr")
     training = Training(Objective(model, t, data, history, loss, options), optimizer, fixed)
     record = training.record
+    check_start(training.objective)
     moving = was_moving(training.objective)
     try:
         with progress(label="training", total=epochs) as bar:

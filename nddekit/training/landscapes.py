@@ -21,7 +21,7 @@ from nddekit.solver import solve
 from . import parameters
 from .objective import Loss, Objective
 from .parameters import Model, Place
-from .rest import warn_of_motion, was_moving
+from .rest import check_start, warn_of_motion, was_moving
 
 MAX_POINTS = 25_000_000
 BATCH = 2**20  # numbers in the solutions of one batch
@@ -155,6 +155,7 @@ def landscape(
         history = parameters.constant(model, history)
     land = Landscape(axes, np.full([len(axis) for axis in axes.values()], np.nan))
     objective = Objective(model, t, data, history, loss, options)
+    check_start(objective)
     with progress(label="landscape", total=land.loss.size) as bar:
         for count in scan(objective, land, 0.2):
             bar.update(count)

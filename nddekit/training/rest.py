@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nddekit.errors import SolveError
+from nddekit.models.impulses import Impulses
 from nddekit.models.series import Series
 from nddekit.solver import solve
 
@@ -19,11 +20,43 @@ VISIBLE = 0.05
 GOOD = 0.35  # the later forecasts must do better, or the model is too poor to tell anything
 STANDS_OUT = 3.0  # the first miss counts when it is so many times the later ones
 ABOVE_NOISE = 2.5  # and so many times the noise
+ROUNDING = 1e-5  # of the data's size
 
 ADVICE = (
     "Give history=nk.Series(t, data) and train on the rows from one longest delay on, or use "
     'nk.fit with history="data".'
 )
+
+
+@torch.no_grad()
+def check_start(objective: Objective) -> None:
+    """Question a constant history that an input, at or before the first sample, contradicts."""
+    t0 = float(objective.t[0])
+    inputs = (objective.options.get("inputs") or {}).values()
+    changes = (u.first_change for u in inputs if isinstance(u, Series | Impulses))
+    earliest = min(changes, default=np.inf)
+    if callable(objective.history) or earliest > t0:
+        return
+    options = objective.options | {"on_failure": "nan", "gradient": "adjoint"}
+    start = solve(objective.model, objective.history, objective.t[:2], **options).x[0]
+    first = objective.data[0]
+    data = objective.data[_whole_rows(objective)]
+    if start.numel() != first.numel() or len(data) < FEWEST:
+        return
+    miss = _rms((start.reshape(first.shape).to(first) - first).nan_to_num())
+    if objective.assumes_rest and miss > ROUNDING * _rms(data):
+        raise ValueError(
+            f"a dose falls on the first time, {t0:g}, so the first row of data cannot be both the "
+            "history and the value after that dose. Give the history, as in history=0"
+        )
+    if earliest < t0 and miss > VISIBLE * _spread(data) + ABOVE_NOISE * _noise(data):
+        warnings.warn(
+            f"An input acts from t = {earliest:g}, but the history is held until the first sample "
+            f"at {t0:g}, which it does not match. That biases the delay. Begin t at {earliest:g}, "
+            "with a row of NaN in the data.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 @torch.no_grad()

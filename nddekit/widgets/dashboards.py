@@ -15,7 +15,7 @@ from nddekit.training import parameters
 from nddekit.training.descent import Training, TrainingRecord
 from nddekit.training.objective import Loss, Objective
 from nddekit.training.parameters import Model
-from nddekit.training.rest import warn_of_motion, was_moving
+from nddekit.training.rest import check_start, warn_of_motion, was_moving
 
 from .examples import EXAMPLES, Example
 from .explorer import reach
@@ -224,6 +224,7 @@ def dashboard(
         raise TypeError("give model, t and data together, or none of them for the ready-made ones")
     objective = Objective(model, t, data, history, loss, options)
     learned = Training(objective, optimizer, fixed).learned
+    check_start(objective)
     if was_moving(objective):
         warn_of_motion()
     if ranges is None:
