@@ -1,5 +1,6 @@
 """What people type in an equation's body is right, or is refused with the way to write it."""
 
+import configparser
 import contextlib
 import copy
 import dataclasses
@@ -491,3 +492,13 @@ def test_a_captured_tensor_cannot_lose_its_gradient():
         with pytest.raises(TypeError, match="make it a parameter"):
             nk.equation(body)
     assert end(nk.equation(lambda t, x: -k.item() * x(t - 1))()) == approx(1 - math.pi)
+
+
+def test_a_changed_setting_in_a_config_parser_is_followed():
+    parser = configparser.ConfigParser()
+    parser["growth"] = {"rate": "1"}
+    section = parser["growth"]
+    model = nk.equation(lambda t, x: section.getfloat("rate"))()
+    assert end(model, 0.0) == approx(1)
+    parser.set("growth", "rate", "2")
+    assert end(model, 0.0) == approx(2)

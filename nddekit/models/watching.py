@@ -195,6 +195,7 @@ class Watch:
             scopes += registries(value)
         # An installed package's code is not read, so any attribute of its objects may matter.
         opaque = self._installed(type(value).__module__) or hasattr(type(value), "toarray")
+        opaque |= isinstance(value, Mapping)  # such as a ConfigParser
         for scope in scopes:
             for key in list(scope) if opaque else filter(self._matters, list(scope)):
                 self._binding(f"{name}.{key}", scope, key)
