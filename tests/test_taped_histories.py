@@ -81,6 +81,7 @@ def spellings(a, n):
         lambda s: tensor * torch.sigmoid(9 * (s + a)).unsqueeze(-1) + torch.ones(2),
         lambda s: torch.stack([(s + a).relu(), s.clamp(max=-a), (s > -a).double()], dim=1),
         lambda s: (tensor * s[:, None]).sin().sum(-1).reshape(-1, 1, 1),
+        lambda s: torch.cat([s.view(-1, 1), torch.sum(tensor) * s[:, None] ** 3], -1),
         lambda s: torch.where(s > -a, 2.0, 3.0),
     ]
 

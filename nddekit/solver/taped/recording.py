@@ -115,8 +115,9 @@ def taped_past(
     if tape is None:
         key = key, tuple(number for number in mark.numbers if type(number) is int)
         tape = _tape(key, mark, function, whole=True)
-    past = tape and tape.past(mark, first, last, bound)
-    if tape and past and not tape.trusted:
+    if tape is None or (past := tape.past(mark, first, last, bound)) is None:
+        return None
+    if not tape.trusted:
         if not tape.matches(past, function()):
             _tapes[key] = None
             return None

@@ -225,22 +225,31 @@ def _stack(parts: Symbols, axis: int = 0, *, dim: int | None = None) -> Symbols:
     return parts.moved(np.moveaxis(parts.at, 0, axis if dim is None else dim))
 
 
+def _concatenate(parts: Symbols, axis: int = 0, *, dim: int | None = None) -> Symbols:
+    return parts.moved(np.concatenate(parts.at, axis if dim is None else dim))
+
+
 def _sum(x: Symbols, axis: int = 0, *, dim: int | None = None) -> Symbols:
     if len(x.shape) > 1 and axis == 0 and dim is None:  # which may mean every axis
         raise Untaped
     terms = np.moveaxis(x.at, axis if dim is None else dim, 0)
-    return sum(Symbols(x.recorder, term) for term in terms)
+    return sum((Symbols(x.recorder, term) for term in terms), x.recorder.symbols(0))
 
 
-_sin, _cos, _exp, _log, _tanh = map(_noting, (SIN, COS, EXP, LOG, TANH))
+def _unary(operation: int) -> Callable[[Symbols], Symbols]:
+    """It takes no second argument, which would be a logarithm's base or NumPy's `out`."""
+    return lambda x: _noting(operation)(x)
+
+
+_sin, _cos, _exp, _log, _tanh = map(_unary, (SIN, COS, EXP, LOG, TANH))
 
 # What these names mean in whichever of math, NumPy and PyTorch has them.
 FUNCTIONS: dict[str, Callable[..., Symbols]] = {
     "sin": _sin,
     "cos": _cos,
     "tan": lambda x: _sin(x) / _cos(x),
-    "exp": lambda x: _exp(x),
-    "log": lambda x: _log(x),
+    "exp": _exp,
+    "log": _log,
     "tanh": _tanh,
     "cosh": lambda x: (_exp(x) + _exp(-x)) / 2,
     "sinh": lambda x: _tanh(x) * (_exp(x) + _exp(-x)) / 2,
@@ -269,7 +278,10 @@ FUNCTIONS: dict[str, Callable[..., Symbols]] = {
     "zeros_like": lambda x: _filled(x, 0),
     "ones_like": lambda x: _filled(x, 1),
     "full_like": _filled,
+    "sum": _sum,
     "stack": _stack,
+    "cat": _concatenate,
+    "concatenate": _concatenate,
     "column_stack": lambda parts: parts.moved(np.column_stack([*parts.at])),
     "unsqueeze": lambda x, dim: x.moved(np.expand_dims(x.at, dim)),
     "reshape": lambda x, *shape: x.moved(x.at.reshape(*shape)),
@@ -278,7 +290,7 @@ METHODS = FUNCTIONS | {
     "double": lambda x: _as_floats(x, float),
     "astype": _as_floats,
     "item": lambda x: x.recorder.detach(x).reshape(()),
-    "sum": _sum,
+    "view": FUNCTIONS["reshape"],
 }
 MEANINGS = {
     getattr(library, name): meaning
