@@ -19,11 +19,13 @@ def race(*rivals: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> 
     """
     for rival in rivals:
         rival()
-    repeats = [max(1, int(turn / once(rival))) for rival in rivals]
     samples: list[list[float]] = [[] for _ in rivals]
     for _ in range(rounds):
-        for rival, count, times in zip(rivals, repeats, samples, strict=True):
-            times.extend(once(rival) for _ in range(count))
+        for rival, times in zip(rivals, samples, strict=True):
+            spent = 0.0
+            while not spent or spent + times[-1] <= turn:
+                times.append(once(rival))
+                spent += times[-1]
     return [statistics.median(times) for times in samples]
 
 

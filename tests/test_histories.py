@@ -17,13 +17,22 @@ from nddekit.models.pieces import Past
 from nddekit.solver.simulator import Simulator
 
 
-@pytest.mark.parametrize("samples", [2, 3, 4, 9])
+@pytest.fixture(params=["taped", "scanned"])
+def either_way(request, monkeypatch):
+    if request.param == "scanned":
+        monkeypatch.setattr("nddekit.solver.history.fingerprint", lambda function: None)
+
+
+@pytest.mark.parametrize("samples", [2, 3, 4, 9, 120])
 def test_a_cubic_series_is_the_not_a_knot_spline(samples):
     rng = np.random.default_rng(samples)
     times, values = np.cumsum(rng.uniform(0.2, 1, samples)), rng.normal(size=(samples, 2))
     s = np.linspace(times[0], times[-1], 50)
     assert nk.Series(times, values, "cubic")(s).numpy() == approx(CubicSpline(times, values)(s))
     assert torch.autograd.gradcheck(lambda y: nk.Series(times, y, "cubic")(s), leaf(values))
+    for t0 in times[-1], s[30]:
+        start = nk.Series(times, values, "cubic").frozen().past(t0, 1.0).start
+        assert start == approx(CubicSpline(times, values)(t0))
 
 
 def test_a_series_holds_its_first_value_and_ends():
@@ -45,7 +54,7 @@ def test_a_series_as_history(basic, gradient):
     assert values.grad.tolist() == approx([0, -0.3, -0.5, 0.8, 0], abs=1e-12)
 
 
-def test_a_history_whose_derivative_is_rougher_than_itself(basic):
+def test_a_history_whose_derivative_is_rougher_than_itself(basic, either_way):
     b = leaf(0.0)
     nk.solve(basic(), lambda s: 1 + b * torch.sin(60 * s), [0, 2]).x[-1].sum().backward()
     assert b.grad.item() == approx(1 / 60 - math.sin(60) / 3600, abs=1e-6)
@@ -65,7 +74,7 @@ def test_a_float32_module_serves_as_history(basic):
     assert [p.grad.item() for p in history.parameters()] == approx([0.5, 0], abs=1e-4)
 
 
-def test_a_history_with_a_corner(basic):
+def test_a_history_with_a_corner(basic, either_way):
     tau = leaf(1.0)
     x = nk.solve(basic(tau=tau), lambda s: (s + 0.3).abs(), [0, 0.9]).x[-1].sum()
     x.backward()
@@ -125,7 +134,7 @@ def test_bad_histories(basic, history, message):
         lambda s: math.cos(s) if s < 1 else 0,
     ],
 )
-def test_a_history_may_be_any_function_of_one_time(basic, history):
+def test_a_history_may_be_any_function_of_one_time(basic, history, either_way):
     assert nk.solve(basic(), history, [0, 1]).x[-1].item() == approx(1 - math.sin(1))
 
 
@@ -160,7 +169,7 @@ def test_each_state_has_its_own_domain():
 
 
 @pytest.mark.parametrize("c, w", [(-0.3, 1e-6), (-0.7123, 1e-8)])
-def test_a_spike_far_narrower_than_the_scan(basic, c, w):
+def test_a_spike_far_narrower_than_the_scan(basic, c, w, either_way):
     spikes = [
         lambda s: ((s > c) & (s < c + w)).double() / w,
         lambda s: np.where(abs(s - c) < w / 2, 1 / w, 0),
@@ -185,7 +194,7 @@ def test_a_spike_far_narrower_than_the_scan(basic, c, w):
         ),
     ],
 )
-def test_a_brief_pulse_on_every_day_of_a_history(days, pulses, area):
+def test_a_brief_pulse_on_every_day_of_a_history(days, pulses, area, either_way):
     model = nk.systems.decay(a=0.0, b=1.0, tau=24.0 * days)
     x = nk.solve(model, pulses, [0, 24 * days], x0=0.0).x[-1]
     assert x.item() == approx(days * area, rel=2e-5)

@@ -118,6 +118,7 @@ def test_no_bump_hides_from_a_tape_that_was_made_without_it(t0, scans):
         return [
             lambda s: 1 + height * math.exp(-(((s - c) / w) ** 2)) / math.sqrt(math.pi),
             lambda s: 1 + height * (np.tanh((s - c) / w) - np.tanh((s - c) / w - 1)) / 2,
+            lambda s: 1 + height * (torch.sigmoid((s - c) / w) - torch.sigmoid((s - c) / w - 1)),
             lambda s: 1 + height * 2 / math.pi / (1 + ((s - c) / w) ** 2) ** 2,
             lambda s: 1 + height * ((s - c - 1) ** 2 < 1) * ((s - c - w + 1) ** 2 < 1),
         ]
@@ -255,6 +256,7 @@ def test_gradients_reach_the_tensors_in_a_taped_function(scans):
     def history(s):
         a, b = p
         smooth = a * torch.sin(b * s) - torch.cos(s * c) / (b + s**2) + (a - s) ** c
+        smooth = smooth * torch.sigmoid(a * s + c)
         return torch.where(s > -0.5, smooth, torch.tanh(a * s) * (b * s).exp() + (c - s).log())
 
     nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(30))

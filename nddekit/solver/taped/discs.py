@@ -73,6 +73,8 @@ def value_of(operation: int, a: float, b: float, c: float) -> float:
         return math.log(a)
     if operation == op.TANH:
         return math.tanh(a)
+    if operation == op.FALL:
+        return 1 / (1 + math.exp(a))
     if math.isnan(a):
         return a
     if operation == op.CHOOSE:
@@ -80,6 +82,14 @@ def value_of(operation: int, a: float, b: float, c: float) -> float:
     if operation == op.QUOTIENT:
         return a // b
     return b if math.isnan(b) else 1.0 if a > b else 0.0
+
+
+@shared
+def tanh_radius(a: float, ra: float) -> float:
+    """Its slope is 1 / cosh², and |cosh(x + iy)|² = sinh² x + cos² y."""
+    along = math.sinh(max(abs(a) - ra, 0.0))
+    across = math.cos(min(ra, math.pi / 2))
+    return ra / (along * along + across * across)
 
 
 @shared
@@ -95,10 +105,10 @@ def radius_of(operation: int, value: float, a: float, b: float, ra: float, rb: f
         return math.expm1(ra)
     if operation == op.EXP:
         return math.exp(a + ra) - value
-    if operation == op.TANH:  # its slope is 1 / cosh², and |cosh(x + iy)|² = sinh² x + cos² y
-        along = math.sinh(max(abs(a) - ra, 0.0))
-        across = math.cos(min(ra, math.pi / 2))
-        return ra / (along * along + across * across)
+    if operation == op.TANH:
+        return tanh_radius(a, ra)
+    if operation == op.FALL:  # which is (1 - tanh(a / 2)) / 2
+        return tanh_radius(a / 2, ra / 2) / 2
     if operation == op.POWER and rb == 0 and b >= 0 and b == np.floor(b):
         return (abs(a) + ra) ** b - abs(value)
     log_radius = -math.log1p(-ra / abs(a))

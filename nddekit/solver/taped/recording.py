@@ -63,27 +63,31 @@ class Tape:
         places = [first + i for first, x in mark.learned.items() for i in range(x.numel())]
         if len(places) > MOST_LEARNED:
             raise Untaped
-        self.results = np.concatenate(
-            [self.values, *(slopes(recorder, self.values, p) for p in places)]
-        )
+        lanes = [slopes(recorder, self.values, place) for place in places]
+        self.results = np.concatenate([self.values, *lanes])
         self.slack = np.where(np.arange(len(self.results)) < len(self.values), 1, SLOPE_SLACK)
         self.operations = np.array([*recorder.operations])
         self.constants = [*map(float.fromhex, recorder.constants)]
         self.trusted = False
+        self.kept: tuple[Hashable, Any] | None = None  # the last run
 
     def past(self, mark: Fingerprint, first: float, last: float, bound: float) -> Past | None:
         """The function on [first, last], or None if it is undefined or singular somewhere there."""
         numbers = np.array(mark.numbers + self.constants, np.float64)
         problem = self.operations, numbers, first, last, bound, self.slack
-        table, coef, start = _follow()(*problem, self.results)
+        key = numbers.tobytes(), first, last, bound
+        kept = self.kept
+        if kept is None or kept[0] != key:  # hundreds of jumps take milliseconds to find
+            kept = self.kept = key, _follow()(*problem, self.results)
+        table, coef, start = kept[1]
         if not len(coef):
             return None
+        table = table.copy()
         if mark.learned:
             # Step control cannot see the derivatives, so steps stop on the knots. They stop on
             # those knots' echoes too, if the derivatives are rougher than the values.
-            rougher = len(coef) > FIRST_PIECES and len(coef) > len(
-                _follow()(*problem, self.values)[1]
-            )
+            halved = len(coef) > FIRST_PIECES
+            rougher = halved and len(coef) > len(_follow()(*problem, self.values)[1])
             table[:, LEVEL] = np.minimum(table[:, LEVEL], 1 if rougher else TERMS - 1)
             lanes = coef.reshape(*coef.shape[:2], -1, len(self.values))
             starts = start.reshape(lanes.shape[2:])

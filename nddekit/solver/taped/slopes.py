@@ -28,6 +28,7 @@ PARTIALS: dict[int, tuple[Callable[[Symbols, Symbols, Symbols], Any], ...]] = {
     op.EXP: (lambda v, a, b: v,),
     op.LOG: (lambda v, a, b: 1 / a,),
     op.TANH: (lambda v, a, b: 1 - v * v,),
+    op.FALL: (lambda v, a, b: -v / (1 + (-a).exp()),),
 }
 
 

@@ -11,9 +11,10 @@ import torch
 from nddekit.arrays import as_array
 
 # The operations. The first two have no operands, and a NUMBER names its place among the numbers.
-TIME, NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, SIN, COS, EXP, LOG, TANH, CHOOSE = range(13)
+TIME, NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, CHOOSE = range(8)
+SIN, COS, EXP, LOG, TANH, FALL = range(8, 14)  # the last is 1 / (1 + exp(a))
 # These two are the switches: a > b, and a // b, whose third operand is a / b.
-ABOVE, QUOTIENT = range(13, 15)
+ABOVE, QUOTIENT = range(14, 16)
 
 MOST_OPERATIONS = 4000
 MOST_PATHS = 32  # through Python's `if`
@@ -38,7 +39,19 @@ class Recorder:
         """The position of an operation, which is added if it is new."""
         if len(self.operations) > MOST_OPERATIONS:
             raise Untaped
+        if operation == DIVIDE and (exponent := self._exponent_in(b)) is not None:
+            return self.note(MULTIPLY, a, self.note(FALL, exponent, exponent, exponent), a)
         return self.operations.setdefault((operation, a, b, c), len(self.operations))
+
+    def _exponent_in(self, divisor: int) -> int | None:
+        """The g of a divisor 1 + exp(g). A steep sigmoid can be bounded only as a whole."""
+        one = self._constant(1)
+        listed = [*self.operations]
+        operation, a, b, _ = listed[divisor]
+        if operation != ADD or one not in (a, b):
+            return None
+        inner, exponent, *_ = listed[b if a == one else a]
+        return exponent if inner == EXP else None
 
     def symbols(self, value: Any) -> "Symbols":
         """Numbers, arrays, tensors and lists of them, as symbols."""
