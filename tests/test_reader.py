@@ -89,7 +89,7 @@ def test_a_gap_among_whole_numbers_does_not_turn_commas_into_decimal_marks(load)
     np.testing.assert_array_equal(table[["day", "count"]], [[0, 5], [1, np.nan], [2, 7]])
 
 
-@pytest.mark.parametrize("text", ["0 1,5\n", "0,5 2,5 1,5\n", "n1 n2 x\n14 3 1,5\n15 3 2,5\n"])
+@pytest.mark.parametrize("text", ["0 1,5\n", "0 1,5\n1 2,5\n", "0,5 2,5 1,5\n", "n1 n2 x\n14 3 1,5\n15 3 2,5\n"])
 def test_decimal_commas_between_spaces_need_no_option(load, text):
     assert load(text).iloc[0, -1] == 1.5
 
@@ -108,6 +108,10 @@ JANUARY, FEBRUARY = datetime(2024, 1, 2), datetime(2024, 2, 1)
         ("14 03 2024,5\n15 03 2024,6\n", "2024,6.*separator=", {"separator": ","}, "14 03 2024"),
         ("Pond\n2024 03 14 13 01 30,61\n", "spaces or at its commas", {"separator": " "}, 2024),
         ("2024 03,5\n2024 04,6\n2024 10,7\n", "separator=", {"separator": ","}, "2024 03"),
+        ("2024 11,5\n", "separator=", {"separator": ","}, "2024 11"),
+        ("11 2024,5\n12 2024,6\n", "separator=", {"separator": ","}, "11 2024"),
+        ("2024 37,5\n2024 38,6\n", "separator=", {"separator": " "}, 2024),
+        ("1 200,5\n1 350,5\n", "separator=", {"separator": ";"}, 1200.5),
         ("t,x\n12:30,1\n", "Line 2.*12:30.*clock=", {"clock": "h:mm"}, timedelta(hours=12.5)),
         ("t,x\n12:30,1\n", "hours or minutes", {"clock": "m:ss"}, timedelta(minutes=12.5)),
         ("t,x\ns,m\n7,1\n", "Line 2.*line 1.*header=", {"header": 1}, 7),

@@ -13,7 +13,9 @@ from .cells import MISSING, SAMPLE, is_number, is_value, is_word, require_size
 _NO_ERROR = r"(?!N/A|NV\b|[A-Z/0]+[!?])"  # since #DIV/0! begins no comment
 _HASH = re.compile(rf"\s*#{_NO_ERROR}[# ]*")
 _REMARK = re.compile(rf"(?:#+ | #{_NO_ERROR}\D).*")
-_SPACED_DATE = re.compile(r"\d \d+ \d| 0\d,")  # 14 03 2024,5 or 2024 03,5
+_MONTH = r"\b(?:0?[1-9]|1[0-2])"
+_YEAR = r"\b(?:19|20)\d\d"
+_SPACED_DATE = re.compile(rf"\d \d+ \d| 0\d,|{_YEAR} {_MONTH},|{_MONTH} {_YEAR},")
 _WORD = re.compile(r'"[^"]*"|\S+')
 
 
@@ -77,7 +79,7 @@ class Text:
         if not left[" "] == 0 < left[best] or best in "".join(names[-1:]):
             return best
         named = any(sum(map(is_word, line.split())) > 1 for line in self.lines[:SAMPLE])
-        if not named and median(bool(_SPACED_DATE.search(line)) for line in lines):
+        if not named and _may_be_one_cell(lines):
             raise ValueError(
                 f"The row {lines[-1][:60]!r} may be cut at its spaces or at its commas. Pass "
                 'separator=" " if it has decimal commas, or else separator=",".'
@@ -147,6 +149,13 @@ def joined(rows: Iterable[Sequence[str]]) -> Text:
     """Cells that are apart already, as text."""
     quoted = (['"' + cell.replace('"', '""') + '"' for cell in row] for row in rows)
     return Text(list(map(";".join, quoted)), ";")
+
+
+def _may_be_one_cell(lines: Sequence[str]) -> bool:
+    """Whether the spaces before a comma may lie within a cell, as in 2024 11,5 or 1 200,5."""
+    starts = [match[1] for line in lines if (match := re.match(r"(\d+) \d+,\d+$", line.strip()))]
+    repeats = len(set(starts)) < len(starts) == len(lines)  # as a column of times would not
+    return repeats or bool(median(bool(_SPACED_DATE.search(line)) for line in lines))
 
 
 def _without_remark(line: str) -> str:
