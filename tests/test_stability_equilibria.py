@@ -93,6 +93,15 @@ def test_all_nine_equilibria_of_two_switches_in_different_units():
     assert len(stability.equilibria(switches())) == 9
 
 
+def test_seven_competitors_have_an_equilibrium_for_each_set_of_survivors():
+    rng = np.random.default_rng(0)
+    A, r = rng.random((7, 7)) + np.eye(7), rng.random(7) + 0.5
+    model = nk.equation(shapes={"x": 7})(lambda t, x: x(t) * (r - A @ x(t - 1)))()
+    found = stability.equilibria(model)
+    assert len(found) == len(np.unique(found != 0, axis=0)) == 2**7
+    assert abs(found * (r - found @ A.T)).max() < 1e-9
+
+
 def test_endless_equilibria_need_a_choice():
     phase = nk.equation(lambda t, x: -sympy.sin(x(t - 1)))()
     with pytest.raises(ValueError, match=r"more than 1000.*near="):

@@ -46,7 +46,7 @@ def approximate_roots(system: Linearisation, shift: np.ndarray, n: int) -> np.nd
             rows += np.einsum("bkj,bkpq->bpjq", rates[:, terms], system.C[:, terms])
         return np.concatenate([rows[:, :, 0], rows[:, :, 1:, held].reshape(len(rows), d, -1)], 2)
 
-    size = d + n * (len(held) + sum(map(len, fed.values())))
+    size = rows_needed(system, n)
     history = slice(d, d + n * len(held))
     known = slice(history.stop)
     matrix = np.zeros((len(system), size, size))

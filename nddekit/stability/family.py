@@ -162,8 +162,9 @@ class Family:
         shape = (len(trials), self.formulas.rows, self.d)
         states = size * np.random.default_rng(0).lognormal(sigma=2, size=shape)
         states[trials, 0, emptied] = 0
-        f = self.formulas.f(self._point(states, theta))
-        noise = ROUNDING * self.formulas.magnitude(self._point(states, theta))
+        point = self._point(states, theta)
+        f = self.formulas.f(point)
+        noise = ROUNDING * self.formulas.magnitude(point)
         return not (f < -noise)[trials, emptied].any()
 
     def describe(self, x: np.ndarray) -> str:

@@ -18,6 +18,9 @@ CUTS = 10
 # Several states: the number of random starts in a round. Large systems get fewer.
 STARTS = 300
 MAX_ROUNDS = 6
+NEIGHBOURS = 4  # further starts for each state of each equilibrium, up to this many over d²
+MOST_NEIGHBOURS = 200_000
+FACTORS = [1, 1, 0, 100, -100]  # by which the changed state differs from that of another
 
 
 def search(family: Family, theta: np.ndarray, hint: np.ndarray | None = None) -> np.ndarray:
@@ -29,7 +32,7 @@ def search(family: Family, theta: np.ndarray, hint: np.ndarray | None = None) ->
     hints = np.zeros((0, family.d)) if hint is None else hint[None]
     with np.errstate(all="ignore"):
         found = (_bracket if family.d == 1 else _shoot)(family, theta, hints)
-    return found[np.argsort(found.sum(axis=1), kind="stable")]
+    return _in_order(found)
 
 
 def _bracket(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray:
@@ -114,10 +117,37 @@ def _shoot(family: Family, theta: np.ndarray, hints: np.ndarray) -> np.ndarray:
     return found
 
 
+@np.errstate(all="ignore")
+def with_neighbours(family: Family, found: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    """Those equilibria, and any others that are reached by changing one state at a time.
+
+    Weakly coupled parts have one for every combination of their own: too many for random starts.
+    """
+    rng = np.random.default_rng(0)
+    known = 1
+    while known < len(found) <= MAX_EQUILIBRIA and family.d > 1:
+        known = len(found)
+        count = min(NEIGHBOURS * family.d * known, MOST_NEIGHBOURS // family.d**2 + 1)
+        starts = found[np.arange(count) % known]
+        changed = rng.integers(family.d, size=count)
+        factors = rng.choice(FACTORS, count)
+        starts[np.arange(count), changed] = factors * found[rng.integers(known, size=count), changed]
+        found = _distinct(family, np.vstack([found, newton(family, starts, theta)]), theta)
+    return _in_order(found)
+
+
+def _in_order(x: np.ndarray) -> np.ndarray:
+    return x[np.argsort(x.sum(axis=1), kind="stable")]
+
+
 def _distinct(family: Family, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
     """The finite rows, once each. Of those that are one, the smallest stands for all."""
     rest = x[np.isfinite(x).all(axis=1)]
     rest = rest[np.argsort(abs(rest).sum(axis=1), kind="stable")]
+    # Most are repeats, and those are quicker to drop by their digits.
+    fraction, power = np.frexp(rest)
+    digits = np.c_[np.round(fraction / SAME), power]
+    rest = rest[np.sort(np.unique(digits, axis=0, return_index=True)[1])]
     kept: list[np.ndarray] = []
     while len(rest) and len(kept) <= MAX_EQUILIBRIA:
         kept.append(rest[0])

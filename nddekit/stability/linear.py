@@ -34,7 +34,9 @@ def equilibria(model: Model, *, near: ArrayLike | None = None) -> np.ndarray:
     """
     family = Family(model)
     theta = family.theta({})
-    return all_equilibria(family, theta) if near is None else nearest(family, theta, near)
+    if near is None:
+        return all_equilibria(family, theta, thorough=True)
+    return nearest(family, theta, near)
 
 
 def roots(model: Model, count: int = 6, *, near: ArrayLike | None = None) -> Roots:

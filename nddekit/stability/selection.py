@@ -9,7 +9,7 @@ from nddekit.arrays import as_array
 
 from .characteristic import Linearisation
 from .family import Family
-from .finding import MAX_EQUILIBRIA, search
+from .finding import MAX_EQUILIBRIA, search, with_neighbours
 from .newton import newton, on_a_line
 from .spectrum import rightmost
 
@@ -28,10 +28,12 @@ class NoEquilibrium(ValueError):
     """The search found none."""
 
 
-def all_equilibria(family: Family, theta: np.ndarray) -> np.ndarray:
+def all_equilibria(family: Family, theta: np.ndarray, thorough: bool = False) -> np.ndarray:
     """Every equilibrium (n, d), unless they are too many to list."""
     _require_autonomous(family)
     x = search(family, theta)
+    if thorough:
+        x = with_neighbours(family, x, theta)
     name = family.equation.name
     if len(x) > MAX_EQUILIBRIA:
         problem = f"{name} has more than {MAX_EQUILIBRIA} equilibria"
