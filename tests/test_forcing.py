@@ -181,3 +181,19 @@ def test_exponentials_of_a_time_far_from_zero(start, width):
         return np.where(t > start, u * np.exp(-u), 0), 1 / (1 + np.exp(-u)) / (1 + np.exp(u))
 
     assert end(pulses(), 0.0, 1000).tolist() == approx([width, width], rel=1e-6)
+
+
+@nk.equation
+def rooted(t, x, total, n=0.3, tau=0.7):
+    return 1, x(t - tau) ** n
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("n", [0.3, 0.1])
+@pytest.mark.parametrize("as_field", [False, True])
+def test_the_gradient_in_the_delay_of_a_root_that_starts_from_rest(n, as_field):
+    # x = t, and the total is (t - τ)^(n + 1) / (n + 1).
+    tau = leaf(0.7)
+    field = nk.DDE(lambda t, x, y: torch.stack([1 + 0 * x[0], y[0] ** n]), tau)
+    nk.solve(field if as_field else rooted(n=n, tau=tau), [0.0, 0.0], [0, 2]).x[-1, 1].backward()
+    assert tau.grad.item() == approx(-(1.3**n), rel=2e-5)

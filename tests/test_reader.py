@@ -89,7 +89,9 @@ def test_a_gap_among_whole_numbers_does_not_turn_commas_into_decimal_marks(load)
     np.testing.assert_array_equal(table[["day", "count"]], [[0, 5], [1, np.nan], [2, 7]])
 
 
-@pytest.mark.parametrize("text", ["0 1,5\n", "0 1,5\n1 2,5\n", "0,5 2,5 1,5\n", "n1 n2 x\n14 3 1,5\n15 3 2,5\n"])
+@pytest.mark.parametrize(
+    "text", ["0 1,5\n", "0 1,5\n1 2,5\n", "0,5 2,5 1,5\n", "n1 n2 x\n14 3 1,5\n15 3 2,5\n"]
+)
 def test_decimal_commas_between_spaces_need_no_option(load, text):
     assert load(text).iloc[0, -1] == 1.5
 

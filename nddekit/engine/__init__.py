@@ -28,6 +28,7 @@ The rest can be read in any order, or skipped:
     stiffness   when to change to `implicit` steps, whose linear algebra is in `newton`
     breakpoints where the solution is not smooth, so that steps stop there
     kicks       what a jump in f adds to the gradient
+    onsets      and what the infinite slope of a root adds
     jumps       doses and events, which make x itself jump
     accuracy    the gradient's own error, and in `refinement` the finer mesh that mends it
     fast_states what stiffness changes in that error

@@ -10,6 +10,7 @@ from .control import begin_control, lengthen, plan_end, shorten, state_after_sto
 from .implicit import take_implicit_step
 from .jumps import begin_jumps
 from .mesh import keep_breaks, resolution_at
+from .onsets import note_onset
 from .outcome import FULL, INTERRUPTED, NO_LOOKUP, OK, STEP_LIMIT, fail
 from .primitives import inline
 from .resolution import begin_gauges, crowding
@@ -134,6 +135,7 @@ def accept(w: Work, n: int, end: float) -> None:
     step = w.step
     if w.lookups.any_varying:
         check_lookups(w, n)
+    note_onset(w, n)
     if w.method.reuses:
         w.rows.put(step.last_slope, 0, 1.0 / mesh.width[n], step.k, w.method.stages)
     if w.method.adaptive or mesh.overlaps[n] or n == mesh.first:  # else no tolerance is in use

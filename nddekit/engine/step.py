@@ -130,7 +130,8 @@ def untake_step(w: Work, n: int) -> bool:
     if method.reuses:
         w.rows.add(sweep.lam_k, method.stages, 1.0, sweep.lam_reused, 0)
         w.rows.clear(sweep.lam_reused)
-    if method.adaptive:  # the step's error estimate enters the second lane; see `accuracy`
+    # The step's error estimate enters the second lane; see `accuracy`. No mesh mends an onset's.
+    if method.adaptive and w.onsets.lookup[n] == NO_LOOKUP:
         w.rows.seed(sweep.lam_k, method.e, sweep.advanced[n])
 
     # One pass is enough, unless the step looked into itself and so adds to its own advanced term.
@@ -182,4 +183,5 @@ def first_slot(w: Work, n: int) -> int:
 def first_stage(w: Work, n: int) -> int:
     """1 if step n takes its first stage from the end of the step before, and else 0."""
     smooth = n > w.mesh.first and not w.mesh.rough[n] and not w.mesh.implicit[n - 1]
+    smooth = smooth and w.onsets.lookup[n - 1] == NO_LOOKUP
     return 1 if w.method.reuses and smooth and not w.lookups.any_varying else 0

@@ -27,6 +27,7 @@ from .implicit import untake_implicit_step
 from .jumps import seed_shifts, unjump
 from .kicks import unkick
 from .mesh import unsample
+from .onsets import untake_onset
 from .outcome import INTERRUPTED, NO_LOOKUP, OK, UNSETTLED, fail
 from .primitives import Bank, Floats, sized
 from .refinement import refine
@@ -66,7 +67,9 @@ def sweep(w: Work, times: Floats, pushes: Bank) -> bool:
         if w.outcome.halt:
             fail(w, INTERRUPTED, NO_LOOKUP)
             break
-        if not (untake_implicit_step(w, n) if w.mesh.implicit[n] else untake_step(w, n)):
+        if w.onsets.lookup[n] != NO_LOOKUP:
+            untake_onset(w, n)
+        elif not (untake_implicit_step(w, n) if w.mesh.implicit[n] else untake_step(w, n)):
             converged = False
 
         # The paper's case needs none of the rest. These three are for jumps in f or in x.

@@ -10,6 +10,7 @@ from .lookups import Lookups
 from .mesh import TERMS, Breaks, Mesh
 from .methods import Method
 from .newton import Newton
+from .onsets import Onsets
 from .outcome import Outcome
 from .primitives import FIRST_SLOT, Field, Rows
 from .resolution import Gauges
@@ -36,6 +37,7 @@ class Work:
     crossing: Crossing
     kicks: Kicks
     jumps: Jumps
+    onsets: Onsets
 
     step: Step
     control: Control

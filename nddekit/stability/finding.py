@@ -18,9 +18,9 @@ CUTS = 10
 # Several states: the number of random starts in a round. Large systems get fewer.
 STARTS = 300
 MAX_ROUNDS = 6
-NEIGHBOURS = 4  # further starts for each state of each equilibrium, up to this many over d²
+NEIGHBOURS = 2  # further starts for each state of each equilibrium, up to this many over d²
 MOST_NEIGHBOURS = 200_000
-FACTORS = [1, 1, 0, 100, -100]  # by which the changed state differs from that of another
+IDLE_ROUNDS = 3  # that find no more, after which that search ends
 
 
 def search(family: Family, theta: np.ndarray, hint: np.ndarray | None = None) -> np.ndarray:
@@ -124,15 +124,16 @@ def with_neighbours(family: Family, found: np.ndarray, theta: np.ndarray) -> np.
     Weakly coupled parts have one for every combination of their own: too many for random starts.
     """
     rng = np.random.default_rng(0)
-    known = 1
-    while known < len(found) <= MAX_EQUILIBRIA and family.d > 1:
+    idle = 0
+    while idle < IDLE_ROUNDS and 1 < len(found) <= MAX_EQUILIBRIA and family.d > 1:
         known = len(found)
         count = min(NEIGHBOURS * family.d * known, MOST_NEIGHBOURS // family.d**2 + 1)
         starts = found[np.arange(count) % known]
         changed = rng.integers(family.d, size=count)
-        factors = rng.choice(FACTORS, count)
-        starts[np.arange(count), changed] = factors * found[rng.integers(known, size=count), changed]
-        found = _distinct(family, np.vstack([found, newton(family, starts, theta)]), theta)
+        starts[np.arange(count), changed] = found[rng.integers(known, size=count), changed]
+        landed = [newton(family, starts, theta, per_head=way) for way in (False, True)]
+        found = _distinct(family, np.vstack([found, *landed]), theta)
+        idle = 0 if len(found) > known else idle + 1
     return _in_order(found)
 
 

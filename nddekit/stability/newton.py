@@ -16,9 +16,16 @@ UNDERFLOW = 1e-290
 
 @np.errstate(all="ignore")
 def newton(
-    family: Family, guesses: np.ndarray, theta: np.ndarray, iterations: int = MAX_ITERATIONS
+    family: Family,
+    guesses: np.ndarray,
+    theta: np.ndarray,
+    iterations: int = MAX_ITERATIONS,
+    per_head: bool = False,
 ) -> np.ndarray:
-    """The equilibrium to which Newton's method takes each guess (B, d), or NaN."""
+    """The equilibrium to which Newton's method takes each guess (B, d), or NaN.
+
+    With `per_head` it is applied to f / x, and so is not drawn to where one more state is 0.
+    """
     x = guesses.astype(float)
     theta = np.broadcast_to(theta, (len(x), theta.shape[1]))
     live = np.arange(len(x))
@@ -39,7 +46,11 @@ def newton(
         live = live[moving]
         if not len(live):
             break
-        inverse = inverse_jacobian(family.A(x[live], theta[live]))
+        A = family.A(x[live], theta[live])
+        if per_head:
+            rates = np.where(x[live] == 0, 0, f[moving] / x[live])
+            A[:, 0] -= rates[:, None] * np.eye(family.d)
+        inverse = inverse_jacobian(A)
         after = x[live] - np.einsum("bpq,bq->bp", inverse, f[moving])
         error = np.einsum("bpq,bq->bp", abs(inverse), noise[moving])
         x[live] = np.where(abs(after) <= CANCELLED * abs(x[live]) + error, 0, after)

@@ -34,6 +34,7 @@ WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is
 # Steps stop on a field's corners if it has this few. With more, to refine the mesh is much cheaper.
 FEW_CORNERS = 256
 MOST_CORNER_STOPS = 2000  # after which they are let go, since some argument may be mere rounding
+FIRST_LOOK = 8  # the step that is first searched for bumps. So are each double of it, and the last
 IDLE_RETRIES = 200  # beyond two for each entry, with no step between: then the solve cannot go on
 
 
@@ -279,10 +280,11 @@ class Follower:
     def look_for_bumps(self, n: int, end: float) -> None:
         """Solve again if a function of the state has levelled off, and may hide a narrow bump.
 
-        A steep one is level nearly everywhere, so it is enough to look at steps 1, 2, 4, ...
+        A steep one is level nearly everywhere, so it is enough to look now and then.
         """
         w = self.w
-        due = (n + 1 - w.mesh.first).bit_count() == 1 or end == w.mesh.last
+        steps = n + 1 - w.mesh.first
+        due = (steps >= FIRST_LOOK and steps.bit_count() == 1) or end == w.mesh.last
         if due and self.bumpy and self.spread.wake(self._read_at(n, 1.0)):
             self.register.late = self.active = True
             w.field.gauges = 1
