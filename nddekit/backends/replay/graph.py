@@ -29,6 +29,7 @@ DTYPES: dict[torch.dtype, np.dtype] = {
 WIDE = DTYPES[torch.float64]
 NODE = 2**32  # a place is this times a node's number, plus a position in the node
 TIME, STATE = 1, 2  # what a node depends on, as bits
+FOLDS = {"abs": 1, "length": 1, "mul": 2, "maximum": 2}  # if so many operands hold the state
 MOST_ENTRIES = 4_000_000  # of all nodes together
 
 
@@ -148,11 +149,8 @@ def _by_member(node: Node, members: int) -> bool:
 def _is_folded(node: Node) -> bool:
     """Whether a node folds the state, or else adds to or scales something that does."""
     moving = [x for x in node.operands if x.depends & STATE]
-    if node.operation in ("abs", "length", "maximum") or (node.operation, len(moving)) == (
-        "mul",
-        2,
-    ):
-        return bool(moving)
+    if len(moving) == FOLDS.get(node.operation):
+        return True
     linear = node.operation in ("gather", "add", "sub", "mul", "div", "neg") or node.columns == 1
     return linear and any(x.folded for x in moving)
 

@@ -16,7 +16,8 @@ PRODUCTS = {"mul", "rmul", "multiply"}
 EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "rdiv": -1, "rtruediv": -1}
 POSITIVE = {"add", "radd", "exp", "sigmoid", "softplus", "cosh"}  # as in 1 + y², or variance + 1e-5
 FLOORS = {"relu", "clamp", "clip", "clamp_min", "max", "maximum"}
-FOLDS = {"abs", "absolute", "square", "norm", "linalg_vector_norm", "minimum", "maximum"}
+FOLDS = {"abs", "absolute", "square", "norm", "linalg_vector_norm"}
+PAIRED_FOLDS = {"min", "minimum", "max", "maximum", *PRODUCTS}  # if both operands hold the state
 LINEAR = {"add", "radd", "sub", "rsub", "neg", "sum", "mean", "getitem", *PRODUCTS, *DIVISIONS}
 FOLD_DEPTH = 6  # linear operations that are searched for one
 AGREEMENT = 1e-3  # between a quotient and the sign that it is taken for
@@ -51,7 +52,7 @@ class Quotients:
         """Whether x is like w - |y - c| or w² - (y - c)², which turn back as y moves on."""
         name, args = self._maker(x)
         moving = [*filter(moves, args)]
-        if name in FOLDS or exponent(name, args) > 1 or (name in PRODUCTS and len(moving) == 2):
+        if name in FOLDS or exponent(name, args) > 1 or (name in PAIRED_FOLDS and len(moving) == 2):
             return True
         linear = name in LINEAR and depth > 0
         return linear and any(self.folded(part, moves, depth - 1) for part in moving)
