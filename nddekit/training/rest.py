@@ -1,6 +1,7 @@
 """Whether a record began from rest, as the default history of `train` assumes."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +38,7 @@ def check_start(objective: Objective) -> None:
     earliest = min(changes, default=np.inf)
     if callable(objective.history) or earliest > t0:
         return
-    options = objective.options | {"on_failure": "nan", "gradient": "adjoint"}
+    options: dict[str, Any] = objective.options | {"on_failure": "nan", "gradient": "adjoint"}
     start = solve(objective.model, objective.history, objective.t[:2], **options).x[0]
     first = objective.data[0]
     data = objective.data[_whole_rows(objective)]
