@@ -185,3 +185,144 @@ def test_events_at_one_moment_all_happen_and_see_the_state_before_it():
 def test_doses_by_the_clock(times, total):
     daily = nk.equation(inputs=["dose"])(lambda t, x, dose: dose(t % 24))()
     assert nk.solve(daily, 0.0, [0, 100], inputs={"dose": nk.Impulses(times)}).x[-1] == total
+
+
+@nk.equation
+def synapse(t, arrived, v, drive=1.5, tau=0.3):
+    arrival = nk.crossing(v(t - tau) - 1)
+    return arrival - arrived(t) / 10, drive - v(t) - v(t) * nk.crossing(v(t) - 1)
+
+
+def arrivals(drive, tau, end):
+    """The first state of `synapse`, whose neuron fires with a known period."""
+    times = tau + torch.log(drive / (drive - 1)) * torch.arange(1, 100)[:, None]
+    return ((times - end) / 10).exp().where(times < end, 0).sum(0)
+
+
+@pytest.mark.parametrize("options", [{}, {"rtol": 1e-3}, {"method": "rk4", "dt": 0.2}])
+def test_every_spike_arrives_though_the_reset_cuts_it_off(options):
+    drive = torch.linspace(1.01, 3, 40, dtype=torch.float64)
+    x = nk.solve(synapse(drive=drive), 0.0, [0, 20], **options).x[-1, :, 0]
+    assert x.tolist() == approx(arrivals(drive, 0.3, 20).tolist(), rel=3e-3 if options else 1e-5)
+
+
+def test_the_gradient_of_delayed_spikes(gradient):
+    model, drive, tau = synapse(), leaf(1.5), leaf(0.3)
+    nk.solve(model, 0.0, [0, 4], gradient=gradient).x[-1, 0].backward()
+    arrivals(drive, tau, 4).backward()
+    exact = [drive.grad.item(), tau.grad.item()]
+    assert [model.drive.grad, model.tau.grad] == approx(exact, rel=1e-5)
+
+
+@pytest.mark.parametrize("drive", [1.5, [1.45, 1.5, 1.55, 1.6]])
+def test_a_spike_on_its_way_arrives_in_a_continuation(drive):
+    model = synapse(drive=drive)
+    with torch.no_grad():
+        x = nk.solve(model, nk.solve(model, 0.0, [0, 1.2]), [1.2, 2]).x[-1, ..., 0]
+        assert x.flatten().tolist() == approx(arrivals(model.drive, 0.3, 2).tolist(), rel=1e-5)
+
+
+def test_a_spike_that_a_pulse_sets_off_arrives_too(gradient):
+    @nk.equation(inputs=["pulse"])
+    def relay(t, u, v, out, pulse, lag=0.25, tau=0.5):
+        def rate(x, kick):
+            return kick - x(t) * nk.crossing(x(t) - 1)
+
+        passed = 1.2 * nk.crossing(u(t - tau) - 1)
+        return rate(u, pulse(t - lag)), rate(v, passed), nk.crossing(v(t - tau) - 1) - out(t)
+
+    model = relay()
+    pulses = {"pulse": nk.Impulses([0, 1, 2], [2.0, 0.6, 0.6])}  # the first and the third fire
+    x = nk.solve(model, 0.0, [0, 4], inputs=pulses, gradient=gradient).x[-1]
+    x[2].backward()
+    out = math.exp(-2.75) + math.exp(-0.75)
+    assert [*x.tolist(), model.lag.grad, model.tau.grad] == approx([0, 0, out, out, 2 * out], 1e-5)
+
+
+@nk.equation(inputs=["dose"])
+def coincident(t, a, b, c, d, e, dose, tau=1.0):
+    now = dose(t)
+    halves = np.floor(2 * t / tau)
+    by_clock = dose(t % tau) * (1 + d(t - tau))
+    timed = nk.crossing(t / tau - 3) * (1 + c(t))
+    return now * (1 + a(t - tau)), now * (t <= 3 * tau), now * halves, by_clock, timed
+
+
+@pytest.mark.parametrize("tau", [1.0, 0.1, 0.3, 0.7, math.pi])
+def test_a_coefficient_is_from_before_all_that_happens_at_its_instant(tau):
+    doses = {"dose": nk.Impulses(np.arange(13) * tau)}
+    x = nk.solve(coincident(tau=tau), 0.0, [0, 12.5 * tau], inputs=doses).x[-1]
+    sums = [0, 0]
+    for _ in range(13):
+        sums.append(sums[-1] + 1 + sums[-2])
+    assert x.tolist() == approx([sums[-1], 4, sum(range(1, 24, 2)), sums[-1], 1 + (1 + 3)])
+
+
+def test_rounding_does_not_add_up_over_many_doses_a_delay_apart():
+    model = nk.equation(inputs=["d"])(lambda t, x, d, tau=0.1: d(t) * (1 - x(t) + x(t - tau)))
+    doses = {"d": nk.Impulses(np.arange(30_000) * 0.1)}  # they add 1, 0, 1, 0, ...
+    assert nk.solve(model(), 0.0, [0, 2999.95], inputs=doses).x[-1].item() == approx(15_000)
+
+
+def test_doses_of_one_instant_see_the_same_state_and_keep_their_own_lags(gradient):
+    @nk.equation(inputs=["u"], shapes={"u": 2, "lag": 2})
+    def two(t, x, y, u, lag=0.3, k=2.0):
+        first, second = u[0](t - lag[0]), u[1](t - lag[1])
+        return first * y(t) - x(t), k * second * x(t) - 2 * y(t)
+
+    amounts = leaf([[1.0, 3.0]])
+    model = two(lag=[0.3, 0.1 + 0.2])
+    x = nk.solve(model, 1.0, [0, 1], inputs={"u": nk.Impulses([0], amounts)}, gradient=gradient).x
+    x[-1].sum().backward()
+    added = [math.exp(-0.6 - 0.7), 6 * math.exp(-0.3 - 1.4)]
+    assert x[-1].tolist() == approx([math.exp(-1) + added[0], math.exp(-2) + added[1]], 1e-5)
+    assert amounts.grad[0].tolist() == approx([added[0], added[1] / 3], 1e-5)
+    assert model.lag.grad.tolist() == approx([-added[0], added[1]], 1e-5)
+    assert nk.solve(model, 0.0, [0, 1], inputs={"u": nk.Impulses([0], 2.0)}).x.shape == (2, 2)
+    with pytest.raises(TypeError, match=r"such as 'u\[0\]'"):
+        nk.solve(model, 0.0, [0, 1], inputs={"u": [nk.Impulses([0])] * 2})
+
+
+@nk.equation(inputs=["dose"])
+def slowed(t, x, area, dose, a=0.1, lag=2.0):
+    return dose(t - lag - a * x(t)), x(t)
+
+
+@pytest.mark.parametrize(("a", "times"), [(0.1, [2, 2.3, 2.6]), (-0.5, [2] * 3), (-0.25, [2] * 3)])
+def test_each_dose_is_given_once_wherever_a_jump_takes_its_lag(a, times, gradient):
+    model = slowed(a=a)
+    doses = {"dose": nk.Impulses([0, 0.2, 0.4])}
+    x = nk.solve(model, 0.0, [0, 3], inputs=doses, gradient=gradient).x[-1]
+    x[1].backward()
+    assert x.tolist() == approx([3, sum(3 - time for time in times)])
+    assert [model.lag.grad, model.a.grad] == approx([-3, -3 if a > 0 else 0])
+
+
+def test_a_clock_that_the_state_can_set_back_is_refused():
+    model = nk.equation(inputs=["dose"])(lambda t, x, dose: dose((t - x(t)) % 24))()
+    with pytest.raises(ValueError, match="List every dose"):
+        nk.solve(model, 0.0, [0, 50], inputs={"dose": nk.Impulses([1])})
+
+
+def test_sympys_own_forms():
+    with pytest.raises(ValueError, match=r"nk.crossing\(t - 1\).*nk.Impulses"):
+        nk.equation(lambda t, x: sympy.DiracDelta(t - 1))
+    model = nk.equation(lambda t, x: sympy.Derivative(x(t - 1), t) / 2 + 1)()
+    assert nk.solve(model, 0.0, [0, 3]).x[-1].item() == approx(1 + 1.5 + 1.75)
+    with pytest.raises(ValueError, match="second or higher"):
+        nk.equation(lambda t, x: sympy.Derivative(x(t - 1).diff(t), t))
+
+
+def test_a_forecast_keeps_the_doses_from_before_its_own():
+    t = np.arange(12.0)
+    doses = {"dose": nk.Impulses([0, 6], 2.0)}
+    data = 2 * np.exp(-t / 2) + 2 * np.exp(3 - t / 2) * (t >= 6) + 1e-6 * np.cos(9 * t)
+    result = nk.fit(bolus(), t, data, history=0.0, inputs=doses, fixed=["lag"])
+    for new, all_doses in [([8], {0: 2, 6: 2, 8: 5}), ([4], {0: 2, 4: 5}), ([0], {0: 5}), ([], {})]:
+        x = result.predict([13], inputs={"dose": nk.Impulses(new, 5.0)})
+        exact = sum(amount * math.exp((time - 13) / 2) for time, amount in all_doses.items())
+        assert x.item() == approx(exact, rel=1e-4)
+    with pytest.raises(ValueError, match=r"give an nk\.Impulses"):
+        result.predict([13], inputs={"dose": nk.Series([5, 20], [1, 1])})
+    with pytest.raises(ValueError, match="write out its right-hand side"):
+        nk.fit(bolus(), t, data, inputs=doses, observe=lambda t, C: C(t).diff(t))

@@ -29,7 +29,7 @@ The rest can be read in any order, or skipped:
     breakpoints where the solution is not smooth, so that steps stop there
     kicks       what a jump in f adds to the gradient
     onsets      and what the infinite slope of a root adds
-    jumps       doses and events, which make x itself jump
+    jumps       doses and events, which make x itself jump, and in `instants` their order
     accuracy    the gradient's own error, and in `refinement` the finer mesh that mends it
     fast_states what stiffness changes in that error
     outcome     why a solve stopped

@@ -12,12 +12,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .jumps import any_fired, forget_gathered, gather_events, is_negligible, jump_across
+from .jumps import is_negligible, jump_across, reach_impulse
 from .kicks import kick_across
 from .lookups import edges, hold, level_ahead, move, probe, settle
-from .mesh import NEAR, NO_JUMP, SMOOTH, append_break, resolve
+from .mesh import IMPULSE, NEAR, NO_JUMP, SMOOTH, append_break, resolve
 from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, SLIDING, fail
-from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, sized
+from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, inline, sized
 from .resolution import stage_range
 from .step import first_slot
 
@@ -164,41 +164,59 @@ def check_lookups(w: Work, n: int) -> None:
 
 def cross_breakpoints(w: Work, n: int) -> float:
     """Make the crossings that fall on the start of step n. Return the next known one's time."""
+    soonest = cross_due(w, n)
+    if w.lookups.any_varying:
+        fence(w, n)
+    return soonest
+
+
+def cross_due(w: Work, n: int) -> float:
+    """The same, without getting ready for the step."""
     crossing = w.crossing
-    lookups = w.lookups
     if crossing.lookup != NO_LOOKUP:
         cross(w, n, crossing.lookup, crossing.direction, crossing.speed)
         crossing.lookup = NO_LOOKUP
     while True:
-        soonest = math.inf
-        which = NO_LOOKUP
-        for j in range(lookups.count):
-            if not lookups.varying[j]:
-                due = w.breaks.time[lookups.segment[j] + 1] + lookups.lag[j]
-                if due < soonest:
-                    soonest = due
-                    which = j
-        full = max(w.kicks.count, w.jumps.count) >= w.mesh.room
-        if soonest > w.mesh.time + w.mesh.resolution or full:
-            break
+        soonest, which = next_known(w)
+        if soonest > w.mesh.time + w.mesh.resolution or is_full(w):
+            return soonest
         cross(w, n, which, 1, 1.0)
-    if lookups.any_varying:
-        fence(w, n)
-    return soonest
+
+
+@inline
+def next_known(w: Work) -> tuple[float, int]:
+    """When a constant lag next meets a breakpoint, and which lookup does."""
+    lookups = w.lookups
+    soonest = math.inf
+    which = NO_LOOKUP
+    for j in range(lookups.count):
+        if not lookups.varying[j]:
+            due = w.breaks.time[lookups.segment[j] + 1] + lookups.lag[j]
+            if due < soonest:
+                soonest = due
+                which = j
+    return soonest, which
+
+
+@inline
+def is_full(w: Work) -> bool:
+    """Whether there is no room to record another jump."""
+    return max(w.kicks.count, w.jumps.count) >= w.mesh.room
 
 
 def cross(w: Work, n: int, j: int, direction: int, speed: float) -> None:
     """Move lookup j to its next segment at the start of step n, where dα_j/dt = speed."""
     level = level_ahead(w, j, direction)
     w.mesh.rough[n] = 1
+    if level == IMPULSE:
+        reach_impulse(w, j, direction, speed)
+        return
     jump = NO_JUMP
-    new_level = max(level, 0) + 1  # a jump in one derivative of f is one in the next of x
-    if level <= 0 and w.jumps.wanted:
+    new_level = level + 1  # a jump in one derivative of f is one in the next of x
+    if level == 0 and w.jumps.wanted:
         jump = w.jumps.count
         jump_across(w, n, j, direction, speed)
-        if any_fired(w, jump):  # then x itself has jumped
-            new_level = 0
-        elif w.lookups.neutral[j] and is_negligible(w, jump):
+        if w.lookups.neutral[j] and is_negligible(w, jump):
             new_level += 1
     elif level == 0 and speed != 0:
         kick_across(w, n, j, direction, speed)
@@ -303,8 +321,6 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
     crossing.speed = speed_at(w, n, crossing.lookup, high)
-    if w.lookups.event[crossing.lookup] and crossing.direction > 0:
-        gather_events(w, n, high + AT_ONCE)
 
     part = high * mesh.width[n]
     if part > max(mesh.resolution, AT_ONCE * mesh.width[n]):
@@ -419,8 +435,7 @@ def speed_at(w: Work, n: int, j: int, u: float) -> float:
 
 
 def cancel_crossing(w: Work) -> None:
-    """Forget a crossing that was found on a step that has since been rejected."""
-    forget_gathered(w)
+    """Forget the crossing that was found, as when its step has since been rejected."""
     w.crossing.lookup = NO_LOOKUP
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .breakpoints import begin_lookups, check_lookups, cross_breakpoints, first_crossing
 from .control import begin_control, lengthen, plan_end, shorten, state_after_stop
 from .implicit import take_implicit_step
+from .instants import cross_instant, overtake
 from .jumps import begin_jumps
 from .mesh import keep_breaks, resolution_at
 from .onsets import note_onset
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 OVERSHOOT = 4  # times the resolution; see `Mesh.last`
 MOST_MARCHES = 8
+MOST_CUTS = 6  # tries at ending a step on a crossing. Only doses and events need more than one
 
 
 def integrate(w: Work) -> None:
@@ -44,7 +46,7 @@ def march(w: Work) -> None:
     begin(w)
     while w.outcome.status == OK and mesh.time < mesh.last:
         n = mesh.count
-        next_breakpoint = cross_breakpoints(w, n)
+        next_breakpoint = cross_instant(w, n) if w.train.wanted else cross_breakpoints(w, n)
         if must_stop(w):
             break
         w.field.switch(n)
@@ -60,9 +62,15 @@ def march(w: Work) -> None:
         if crossing == mesh.time:
             continue
         if crossing < end:
-            end = crossing
+            planned = end
             w.control.cut_short = 1
-            error = attempt(w, n, end)
+            for _ in range(MOST_CUTS):
+                end = crossing
+                error = attempt(w, n, end)
+                if w.train.wanted and error <= 1:
+                    crossing = overtake(w, n, end, planned)
+                if crossing == end:
+                    break
 
         if error <= 1:
             accept(w, n, end)
@@ -76,7 +84,6 @@ def begin(w: Work) -> None:
     mesh = w.mesh
     w.outcome.status = OK
     w.kicks.count = 0
-    begin_jumps(w)
     keep_breaks(w, w.breaks.given)
     mesh.zoomed = 0
     mesh.resolution = resolution_at(mesh, mesh.start)
@@ -92,6 +99,7 @@ def begin(w: Work) -> None:
     begin_gauges(w)
     begin_stiffness(w)
     begin_lookups(w)
+    begin_jumps(w)
 
 
 @inline

@@ -27,6 +27,7 @@ class Lookups:
     staircase: Ints = sized("lookups")  # whether it reads floor(α_j), from a source that is 1
     neutral: Ints = sized("lookups")  # whether it reads the slope of its source
     event: Ints = sized("lookups")  # whether it is an `nk.crossing`
+    once: Ints = sized("lookups")  # whether α_j may fall back and pass a dose with no second jump
     integral: Ints = sized("lookups")  # whether it is a distributed delay; see `Field.integrate`
     blur: Ints = sized("lookups")  # the levels by which such a delay smooths what this one meets
     eager: Ints = sized("lookups")  # the way (1, -1 or 0) in which to reach an edge is to cross it

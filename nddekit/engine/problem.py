@@ -19,6 +19,7 @@ class Wiring(NamedTuple):
     staircase: Sequence[bool]
     neutral: Sequence[bool]
     event: Sequence[bool]
+    once: Sequence[bool]
     integral: Sequence[bool]
     blur: Sequence[int]
     eager: Sequence[int]
@@ -27,7 +28,7 @@ class Wiring(NamedTuple):
     def of_delays(cls, count: int) -> "Wiring":
         """Constant delays of the state, and nothing else."""
         no = [False] * count
-        return cls([0] * count, no, [True] * count, no, no, no, no, [0] * count, [0] * count)
+        return cls([0] * count, no, [True] * count, no, no, no, no, no, [0] * count, [0] * count)
 
 
 class Problem(NamedTuple):

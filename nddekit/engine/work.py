@@ -4,7 +4,7 @@ from .accuracy import Accuracy
 from .breakpoints import Crossing
 from .control import Control, Stops
 from .fast_states import FastStates
-from .jumps import Jumps
+from .jumps import Jumps, Train
 from .kicks import Kicks
 from .lookups import Lookups
 from .mesh import TERMS, Breaks, Mesh
@@ -38,6 +38,7 @@ class Work:
     kicks: Kicks
     jumps: Jumps
     onsets: Onsets
+    train: Train
 
     step: Step
     control: Control

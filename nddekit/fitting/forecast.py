@@ -89,10 +89,17 @@ def _query(setup: Setup, t: np.ndarray, experiment: int, observed: bool, new: Co
 def _carried_on(record: Record, name: str, new: Series | Impulses) -> Series | Impulses:
     """An input that begins after the record does takes over from the record's own at that time."""
     old = record.inputs[name]
-    if not (isinstance(old, Series) and isinstance(new, Series)) or new.times[0] <= record.t[0]:
+    if isinstance(old, Impulses) and isinstance(new, Impulses) and len(new.times):
+        return _further_doses(old, new)
+    if not len(new.times) or new.times.min() <= record.t[0]:
         return new
-    begins = f"the input {name} begins at t = {new.times[0]:g}"
+    begins = f"the input {name} begins at t = {new.times.min():g}"
     afresh = "or give t0 to start a new experiment there"
+    if not (isinstance(old, Series) and isinstance(new, Series)):
+        raise ValueError(
+            f"{begins} and so carries on the record's, which is of another kind; give an "
+            f"nk.{type(old).__name__}, {afresh}"
+        )
     if new.times[0] > old.times[-1] + LONGEST_JOIN * np.diff(old.times[-2:]).sum():
         raise ValueError(
             f"{begins}, but the record's ends at {old.times[-1]:g}; fill the gap, {afresh}"
@@ -105,6 +112,13 @@ def _carried_on(record: Record, name: str, new: Series | Impulses) -> Series | I
     before = old.times < new.times[0]
     values = np.append(as_array(old.values)[before], as_array(new.values))
     return Series(np.append(old.times[before], new.times), values, old.kind)
+
+
+def _further_doses(old: Impulses, new: Impulses) -> Impulses:
+    """The old doses that come before the first new one, and then the new."""
+    kept = old.times < new.times.min()
+    amounts = [np.broadcast_to(as_array(d.values).squeeze(), d.times.shape) for d in (old, new)]
+    return Impulses(np.append(old.times[kept], new.times), np.append(amounts[0][kept], amounts[1]))
 
 
 def _new_history(setup: Setup, experiment: int, new: Conditions) -> HistoryRule | None:

@@ -140,7 +140,13 @@ class Observer:
         parts = result if isinstance(result, list | tuple) else [result]
         now = {signal: signal(self.time) for signal in signals.values()}
         columns = build(column for part in parts for column in elements_of(part).flat)
-        return [as_number(column).xreplace(now) for column in columns]
+        seen = [as_number(column).xreplace(now) for column in columns]
+        if parts_of(seen, sympy.Derivative):
+            raise ValueError(
+                "observe takes a derivative, but can read only values; to observe a state's rate, "
+                "write out its right-hand side, as in observe=lambda t, x, k, tau: -k * x(t - tau)"
+            )
+        return seen
 
     def __call__(
         self,

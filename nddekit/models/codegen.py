@@ -99,6 +99,7 @@ def _wiring(lowered: Lowered, sources: Sequence[str]) -> Wiring:
         staircase=[lookup.source == STAIRCASE for lookup in lookups],
         neutral=[lookup.neutral for lookup in lookups],
         event=[lookup.source == EVENT for lookup in lookups],
+        once=[lowered.is_lagged(lookup) for lookup in lookups],
         integral=[lookup.source == INTEGRAL for lookup in lookups],
         blur=[lookup.blur for lookup in lookups],
         eager=[EAGER.get(lookup.source, 0) for lookup in lookups],

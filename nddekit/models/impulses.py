@@ -29,7 +29,8 @@ class Impulses:
     times : (n,)
         In any order. Amounts that are given at the same time add up.
     amounts : number or (n, ...)
-        Further axes are a batch. A tensor is used as given, so gradients reach it.
+        For an input that is an array, the last axes are its shape. Any others are a batch. A
+        tensor is used as given, so gradients reach it.
 
     Examples
     --------

@@ -107,6 +107,13 @@ class Lowered(Rewriter):
         """Whether f jumps at times that only the solve can find."""
         return any(j.varying and j.source in (JUMP, STAIRCASE) for j in self.lookups)
 
+    def is_lagged(self, lookup: Lookup) -> bool:
+        """Whether it reads an input at t less some lag. Each of its doses is then given once."""
+        if lookup.source not in self.traced.inputs:
+            return False
+        terms = sympy.Add.make_args(_expanded(lookup.time))
+        return any(term.has(T) and self._fixed(term / T) for term in terms)
+
     def place_of(self, call: sympy.Expr) -> tuple[int, int]:
         """The row and column of z that hold an applied function, such as x(t - tau)."""
         return self.places[self._known[call]]
@@ -252,7 +259,31 @@ class Lowered(Rewriter):
                         "to a rate, times a coefficient. To use it inside a function, let it feed "
                         "a state of its own, and use that state."
                     )
+                if self.is_lagged(lookup):
+                    self._require_steady_clock(lookup)
         self._linear.add(source)
+
+    def _require_steady_clock(self, lookup: Lookup) -> None:
+        """Refuse doses that repeat by a clock which a jump could set back to the day before."""
+
+        def reads(one: Lookup) -> list[Lookup | None]:
+            rows = {self.places[s][0] for s in symbols_in(one.time) - {T}} - {PARAMETER_ROW}
+            return [self.lookups[row - 1] if row else None for row in rows]
+
+        def follows_state(one: Lookup | None) -> bool:
+            return (
+                one is None
+                or one.source in (STATE, INTEGRAL)
+                or any(map(follows_state, reads(one)))
+            )
+
+        for clock in reads(lookup):
+            if clock and clock.source == STAIRCASE and follows_state(clock):
+                raise ValueError(
+                    f"{lookup.text} repeats its doses by {clock.text}, which depends on the state, "
+                    "so a dose could come round twice. List every dose, as in "
+                    "nk.Impulses(np.arange(0, 240, 24)), and read them at t - lag."
+                )
 
     def _state(self, call: AppliedUndef) -> sympy.Symbol:
         time = self.rewrite(call.args[0])

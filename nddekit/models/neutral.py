@@ -36,6 +36,12 @@ def with_slopes(name: str, rate: sympy.Expr, t: sympy.Symbol) -> sympy.Expr:
             return e
         return Slope(call.func(*e.point))
 
+    def carried_out(e: sympy.Derivative) -> sympy.Expr:
+        return e.expr.diff(*e.variable_count)
+
+    rate = rate.replace(lambda e: isinstance(e, sympy.Derivative), carried_out)
+    if any(derivative.derivative_count > 1 for derivative in rate.atoms(sympy.Derivative)):
+        raise ValueError(f"{name} holds a second or higher derivative. {FIRST_ORDER}")
     rate = rate.replace(lambda e: isinstance(e, sympy.Subs), slope)
     for derivative in rate.atoms(sympy.Derivative):
         raise ValueError(

@@ -247,6 +247,12 @@ class Rewriter:
                 return 1 - args[0]
             case ITE():
                 return Select(*args)
+            case sympy.DiracDelta():
+                raise ValueError(
+                    f"{self.name} uses {e}. In a rate, write nk.crossing({e.args[0]}) for a unit "
+                    "impulse whenever that rises through zero. For doses at given times, take an "
+                    "input and give it nk.Impulses(times, amounts)."
+                )
         raise ValueError(
             f"{self.name} uses {e}, which an equation cannot hold. It can hold its own arguments, "
             f"arithmetic, comparisons, and {', '.join(SMOOTH)}, sqrt, Abs, Max, Min, sign, "

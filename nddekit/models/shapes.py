@@ -13,6 +13,7 @@ from torch import Tensor
 from nddekit.arrays import as_tensor
 from nddekit.checks import require_known
 
+from .impulses import Impulses
 from .series import Series
 
 Shape = tuple[int, ...]
@@ -107,7 +108,7 @@ def with_entries(
 
 
 def split_inputs(inputs: Any, shapes: Mapping[str, Shape]) -> Any:
-    """The inputs, with a `Series` or a table for an array taken apart into one for each entry."""
+    """The inputs, with what is given for an array taken apart into one for each entry."""
     if not isinstance(inputs, Mapping):
         return inputs
     flat = {}
@@ -116,8 +117,16 @@ def split_inputs(inputs: Any, shapes: Mapping[str, Shape]) -> Any:
         if not shape:
             flat[name] = given
             continue
-        sampled = isinstance(given, Series)
-        values = given.values if sampled else as_tensor(given, f"The input {name}")
+        if isinstance(given, list | tuple) and any(isinstance(g, Series | Impulses) for g in given):
+            raise TypeError(
+                f"The input {name} is a list. Give one nk.Series or nk.Impulses whose values have "
+                f"an axis of times and then {shape}, or one for each entry, by names such as "
+                f"{names_in(name, shape).flat[0]!r}."
+            )
+        timed = isinstance(given, Series | Impulses)
+        values = given.values if timed else as_tensor(given, f"The input {name}")
+        if isinstance(given, Impulses) and not values.ndim:
+            values = values.expand(len(given.times), *shape)
         if values.shape[1:][-len(shape) :] != shape:
             raise ValueError(
                 f"The input {name} has values of the shape {tuple(values.shape)}, but needs an "
@@ -125,5 +134,8 @@ def split_inputs(inputs: Any, shapes: Mapping[str, Shape]) -> Any:
             )
         parts = flattened(values, shape).unbind(-1)
         for entry, part in zip(names_in(name, shape).flat, parts, strict=True):
-            flat[entry] = Series(given.times, part, given.kind) if sampled else part
+            if isinstance(given, Series):
+                flat[entry] = Series(given.times, part, given.kind)
+            else:
+                flat[entry] = Impulses(given.times, part) if timed else part
     return flat

@@ -195,10 +195,7 @@ def trace(
     )
     rates = build(_one_for_each_state(name, result, {key: shapes[key] for key in states}))
     rhs = tuple(_checked_rate(name, rate) for rate in rates)
-    derivatives = parts_of(rhs, sympy.Derivative)
-    if any(derivative.derivative_count > 1 for derivative in derivatives):
-        raise ValueError(f"{name} holds a second or higher derivative. {FIRST_ORDER}")
-    if derivatives:
+    if parts_of(rhs, sympy.Derivative):
         rhs = tuple(with_slopes(name, rate, t) for rate in rhs)
     if parts_of(rhs, sympy.Integral):
         rhs = tuple(map(with_integrals, rhs))

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nddekit.engine.jumps import NO_IMPULSE
 from nddekit.engine.methods import DEFAULT_METHOD, METHODS
 from nddekit.engine.outcome import FULL
 from nddekit.engine.primitives import FIRST_SLOT
@@ -159,12 +158,10 @@ class Workspace(Memory):
 
     def jump_times(self, events_only: bool) -> np.ndarray:
         """When the last solve's jumps happened; see `engine.jumps`."""
-        piece, lookup, impulse = (
-            self.arrays["jumps", name][: self.work.jumps.count]
-            for name in ("piece", "lookup", "impulse")
-        )
+        count = self.work.jumps.count
+        piece = self.arrays["jumps", "piece"][:count]
         if events_only:
-            piece = piece[(impulse != NO_IMPULSE) & (self.arrays["lookups", "event"][lookup] != 0)]
+            piece = piece[self.arrays["jumps", "listed"][:count] != 0]
         return self.arrays["mesh", "left"][piece]
 
     def release(self) -> None:
