@@ -66,3 +66,14 @@ def test_a_window_that_a_network_makes(each_backend):
         weight.data = torch.tensor(value).double()
     x = nk.solve(nk.DDE(lambda t, x: net(x)), [0.1, 1.0], [0, 2]).x
     assert x[-1].tolist() == approx([2.1, 7], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "bend", [lambda x: torch.tanh(1e9 * (x - 1)), lambda x: (1 - x * x).relu()]
+)
+def test_steps_do_not_close_in_on_the_rounding_of_float32(bend, each_backend):
+    model = nk.DDE(lambda t, x: 2 + bend(x))
+    solution = nk.solve(model, torch.tensor([0.1, 0.4]), [0, 2])
+    fine = nk.solve(model, torch.tensor([0.1, 0.4]).double(), [0, 2], method="rk4", dt=2e-3)
+    assert solution.steps < 400
+    assert solution.x[-1].tolist() == approx(fine.x[-1].tolist(), rel=1e-3)

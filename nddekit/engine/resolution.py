@@ -29,7 +29,6 @@ TRANSITION = 1  # of exp or tanh: by TRANSITION_WIDTH near 0, and by a factor e 
 RATIO = 2  # of log, or a divisor: by a factor e
 # Where a step passes over the peak of -|u|, its stages see that change by a factor 1.8 at least.
 BUMP = 3  # of exp or tanh of the state: as a TRANSITION near 0, and by a factor √e further out
-APPROACH = 4  # of the ramp in relu(w - |y - c|): by a factor √e, until it changes sign
 PHASE_STEP = 2.0
 TRANSITION_WIDTH = 2.0
 BUMP_WIDTH = 2 * TRANSITION_WIDTH
@@ -137,8 +136,6 @@ def gauge_crowding(kind: int, low: float, high: float) -> float:
         return 2 * (math.asinh(high / BUMP_WIDTH) - math.asinh(low / BUMP_WIDTH))
     if kind == TRANSITION:
         return math.asinh(high / TRANSITION_WIDTH) - math.asinh(low / TRANSITION_WIDTH)
-    if kind == APPROACH:
-        return 2 * abs(math.log(high / low)) if low > 0 or high < 0 else 0.0
     return abs(math.log(high / low)) if low > 0 or high < 0 else math.inf
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.engine.resolution import APPROACH, BUMP, RATIO
+from nddekit.engine.resolution import BUMP, RATIO
 
 from ..tensor.switches.operations import LEVELLING, SCALES
 from . import Refusal
@@ -248,7 +248,7 @@ class Builder:
         edge = self.value(*other or [0])
         self.corners.append(torch.broadcast_tensors(x.places, edge.places))
         if any(node.folded for node in x.sources):
-            self.gauges.append((APPROACH, x - edge))
+            self.watch_bump(x - edge)
         return self.apply(operation, x, *other)
 
     def watch_bump(self, x: "Value") -> None:

@@ -35,6 +35,7 @@ WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is
 FEW_CORNERS = 256
 MOST_CORNER_STOPS = 2000  # after which they are let go, since some argument may be mere rounding
 FIRST_LOOK = 8  # the step that is first searched for bumps. So are each double of it, and the last
+BUMP_ROUNDING = 10  # units of the span: a shorter step towards a bump might not move the state
 IDLE_RETRIES = 200  # beyond two for each entry, with no step between: then the solve cannot go on
 
 
@@ -184,7 +185,10 @@ class Follower:
     def crowding(self) -> float:
         """How far the gauges have moved in this pass over the stages, over how far they may."""
         fresh = self.w.gauges.low[0] == math.inf
-        return self.spread.widen(self.latest, fresh, self.register.rooted)
+        mesh = self.w.mesh
+        shortest = BUMP_ROUNDING * torch.finfo(self.w.rows.dtype).eps * (mesh.end - mesh.start)
+        finest = mesh.width[mesh.count] / shortest
+        return self.spread.widen(self.latest, fresh, self.register.rooted, finest)
 
     def first_switch(self, n: int, end: float, accurate: bool) -> float:
         """See `Field.first_switch`. The step's own start means that it must be tried again."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nddekit.engine.mesh import TERMS, rates
 from nddekit.engine.resolution import (
-    APPROACH,
     BUMP,
     BUMP_WIDTH,
     LEVELLED,
@@ -44,8 +43,11 @@ class Spread:
         self.steep |= levelled
         return bool(levelled)
 
-    def widen(self, reading: Reading, fresh: bool, roots: bool) -> float:
-        """Take in a stage, the first if `fresh`. Return the widest range over what is allowed."""
+    def widen(self, reading: Reading, fresh: bool, roots: bool, finest: float) -> float:
+        """Take in a stage, the first if `fresh`. Return the widest range over what is allowed.
+
+        A bump's counts as no more than `finest`.
+        """
         if fresh:
             self.ranges.clear()
         worst = 0.0
@@ -59,6 +61,8 @@ class Spread:
                 high = np.maximum(high, g)
                 self.ranges[key] = low, high
                 crowding = _crowding(kind, low, high, reading.sharpness)
+                if kind == BUMP:
+                    crowding = np.minimum(crowding, finest)
                 worst = np.fmax.reduce(crowding, initial=worst)  # which passes over NaN
         return float(worst)
 
@@ -70,8 +74,6 @@ def _crowding(kind: int, low: np.ndarray, high: np.ndarray, sharpness: float) ->
         return np.arcsinh(high / TRANSITION_WIDTH) - np.arcsinh(low / TRANSITION_WIDTH)
     if kind == BUMP:
         return 2 * (np.arcsinh(high / BUMP_WIDTH) - np.arcsinh(low / BUMP_WIDTH))
-    if kind == APPROACH:
-        return 2 * abs(np.log(np.where(low * high > 0, high / low, 1)))
     return abs(np.log(np.maximum(high / low, 0)))  # infinite, if it passes through 0
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nddekit.engine.resolution import APPROACH, RATIO, TRANSITION
+from nddekit.engine.resolution import RATIO, TRANSITION
 
 from ..surroundings import NOTHING, outside_checkpoints, uncompiled
 from ..torch_internals import scripts_as_operations
@@ -250,7 +250,7 @@ class Reading(TorchFunctionMode):
         ramp = name in ops.CORNERS and "out" not in kwargs
         folded = ramp and self._quotients.folded(x, self._moves)
         if folded and (form := ops.CORNERS[name](*args, **kwargs)):
-            self.gauges[key] = APPROACH, form.argument.detach()
+            self.bumps[key] = form.argument.detach()
 
     def _note_gauge(self, key: Key, kind: int, x: Any) -> None:
         if self._bits(x) & TIME and not (kind == RATIO and x is self.arguments[0]):
