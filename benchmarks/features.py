@@ -4,6 +4,7 @@ All the equations are variations on the logistic one. The larger job has ten tim
 samples and the doses. python -m benchmarks.features [WORD] runs the rows with that name.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 import nddekit as nk
 
-from .timing import duration, once, ratio, table
+from .timing import duration, least, ratio, table
 
 SPAN = 20
 SAMPLES = 5  # in a unit of time
@@ -85,14 +86,6 @@ CALLS: dict[str, Callable[[Job], Any]] = {
 }
 
 
-def least(call: Callable[[Job], Any], job: Job) -> float:
-    """The least seconds of up to five calls."""
-    times = [once(lambda: call(job))]
-    while len(times) < 5 and sum(times) < 1:
-        times.append(once(lambda: call(job)))
-    return min(times)
-
-
 def rows(word: str) -> Iterator[list[str]]:
     equations = [plain, arrays, doses, events, gamma, neutral, stiff]
     for equation in (one for one in equations if word in one.name):
@@ -100,7 +93,7 @@ def rows(word: str) -> Iterator[list[str]]:
         cells = [equation.name]
         for call in CALLS.values():
             call(jobs[0])
-            small, large = (least(call, job) for job in jobs)
+            small, large = (least(functools.partial(call, job)) for job in jobs)
             cells.append(f"{duration(small)} ({ratio(large / small, 2)})")
         yield cells
 

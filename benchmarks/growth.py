@@ -23,7 +23,7 @@ import torch
 import nddekit as nk
 from nddekit import layers, plots, stability
 
-from .timing import duration, once, ratio, table
+from .timing import duration, least, once, ratio, table
 
 SMALL = {"span": 20, "points": 1000, "batch": 100, "states": 10, "delays": 2, "history": 100}
 LEAST = {"span": 20, "points": 200, "batch": 1, "states": 1, "delays": 1, "history": 0}
@@ -177,11 +177,10 @@ def cost(call: Callable[[Job], Any], job: Job) -> tuple[float, float]:
     """The least seconds of up to five calls, and the MB by which the first raised the memory."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, times = resident("VmRSS"), [once(lambda: call(job))]
+    before = resident("VmRSS")
+    first = once(lambda: call(job))
     memory = (resident("VmHWM") - before) / 1e3
-    while len(times) < 2 or (len(times) < 5 and sum(times) < 1):
-        times.append(once(lambda: call(job)))
-    return min(times), memory
+    return min(first, least(lambda: call(job), calls=4)), memory
 
 
 def rows(word: str) -> Iterator[list[str]]:

@@ -12,6 +12,14 @@ def once(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def least(work: Callable[[], object], calls: int = 5) -> float:
+    """The least seconds of so many calls, or of fewer if they take over a second."""
+    times = [once(work)]
+    while len(times) < calls and sum(times) < 1:
+        times.append(once(work))
+    return min(times)
+
+
 def race(*rivals: Callable[[], object], rounds: int = 7, turn: float = 0.05) -> list[float]:
     """Median seconds for a call of each rival, after one call to warm up.
 

@@ -6,10 +6,10 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.stats
 import sympy
 import torch
 from scipy.integrate import quad
-from scipy.special import gammainc
 
 import nddekit as nk
 from nddekit import widgets
@@ -68,6 +68,67 @@ def test_a_wave_is_filtered_as_the_kernel_s_transform_says(w, shape, rtol):
     assert y.item() == pytest.approx(expected.item(), abs=2 * rtol)
     found, wanted = (torch.autograd.grad(v, [model.mean, model.shape]) for v in (y, expected))
     assert np.array(found) == pytest.approx(np.array(wanted), abs=100 * rtol)
+
+
+def by_quadrature(body, kernel):
+    """The same average, with a factor that is 1 for every lag but hides that from a convolution."""
+    return nk.average(lambda s: body(s) * np.exp(1e-300 * s), kernel)
+
+
+@pytest.mark.parametrize("average", [nk.average, by_quadrature])
+def test_the_derivative_in_a_large_shape_keeps_its_digits(average):
+    @nk.equation
+    def squared(t, x, y, shape=1.0):
+        return 3 * np.cos(3 * t), average(lambda s: x(t - s) ** 2, nk.Gamma(0.7, shape))
+
+    for shape in (1e4, 1e6):
+        model = squared(shape=shape)
+        nk.solve(model, lambda t: [np.sin(3 * t), 0 * t], [0, 1.3]).x[-1, 1].backward()
+        turn = 6j * 0.7 / shape
+        gain = np.exp(-shape * turn * (1 - turn / 2 + turn**2 / 3))  # (1 + turn)^-shape
+        by_shape = gain * turn**2 * (2 * turn / 3 - 1 / 2)
+        expected = -(by_shape * (np.exp(6j * 1.3) - 1) / 6j).real / 2
+        assert model.shape.grad.item() == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+def with_doses(average):
+    @nk.equation(inputs=["dose"])
+    def pair(t, x, y, dose, lag=0.3, dead=0.4, n=6.0, mean=0.8, shape=1.0):
+        def body(s):
+            return x(t) * np.tanh(y(t - s)) - 2 / (1 + x(t - dead - s) ** n * y(t - dead - s) ** 2)
+
+        kernel = nk.Gamma(mean * (1 + 0.2 * np.sin(y(t))), shape)
+        return dose(t - lag) - x(t) - average(body, kernel), x(t) - y(t)
+
+    return pair
+
+
+def test_the_two_methods_agree_and_so_do_forward_sensitivities():
+    quick, general = with_doses(nk.average), with_doses(by_quadrature)
+    assert quick.compiled.averages and not quick.compiled.integrals
+    assert general.compiled.integrals and not general.compiled.averages
+    for shape in (0.6, 3.3, 80):
+        model, other = quick(shape=shape), general(shape=shape)
+        x, expected = (nk.solve(m, 0.5, TIMES, inputs=DOSES).x[:, 0] for m in (model, other))
+        assert x.detach().numpy() == pytest.approx(expected.detach().numpy(), abs=2e-6)
+        wanted = slopes(other, expected)
+        assert slopes(model, x) == pytest.approx(wanted, rel=1e-4, abs=1e-5)
+        past = Past.constant(np.r_[[[0.5, 0.5]], np.zeros((5, 2))], 0.0)
+        simulator = Simulator(quick, TIMES, inputs=DOSES)
+        lanes = simulator.tangents(list(model.numbers().values()), past, np.eye(5))[0, :, 1:, 0]
+        assert np.cos(np.arange(7)) @ lanes == pytest.approx(wanted, rel=1e-3, abs=1e-4)
+
+
+def test_a_steep_body_over_one_long_piece_of_the_history():
+    def body(x):
+        return np.tanh(3e3 * (x - 0.37))
+
+    equation = nk.equation(
+        lambda t, x, y: (0, nk.average(lambda s: body(x(t - s)), nk.Gamma(1, 1)))
+    )
+    y = nk.solve(equation(), nk.Series([-1, 0], [[0, 0], [1, 0]]), [0, 2]).x[-1, 1].item()
+    memory, _ = quad(lambda s: body(1 - s) * math.exp(-s), 0, 1, points=[0.62, 0.63, 0.64])
+    assert y == pytest.approx(2 + (memory - math.exp(-1) - 1) * (1 - math.exp(-2)), abs=1e-7)
 
 
 def hill(x):
@@ -205,16 +266,59 @@ def test_doses_that_pass_through_a_window():
     same(dosed(), 0.0, plain(), 0.0, inputs=DOSES)
 
 
-@nk.equation(inputs=["dose"])
-def bolus(t, x, y, dose, lag=0.5, shape=1.0):
-    return dose(t - lag), nk.average(lambda s: x(t - s), nk.Gamma(1, shape))
+@nk.equation(inputs=["dose"], shapes={"y": 4})
+def bolus(t, x, y, dose, lag=0.3, dead=0.2, shape=1.0):
+    """The last two terms need the quadrature, as they hold the lag itself."""
+    bodies = [
+        lambda s: x(t - s),
+        lambda s: x(t - dead - s) ** 2,
+        lambda s: x(t - s) * np.cos(s),
+        lambda s: x(t - dead - s) * np.cos(s),
+    ]
+    return dose(t - lag), [nk.average(body, nk.Gamma(1, shape)) for body in bodies]
 
 
-@pytest.mark.parametrize("shape", [0.5, 0.8, 1.5])
+def mass(shape, end, weight=lambda s: 1.0):
+    """The integral from 0 of a weight times the gamma density with the mean 1."""
+    scale = shape**shape / math.gamma(shape)
+    pole = {"weight": "alg", "wvar": (shape - 1, 0)}
+    return scale * quad(lambda s: weight(s) * math.exp(-shape * s), 0, end, **pole)[0]
+
+
+@pytest.mark.parametrize("shape", [0.1, 0.3, 1.5])
 def test_a_dose_that_enters_a_kernel_at_its_pole(shape):
     model = bolus(shape=shape)
-    nk.solve(model, 0.0, [0, 2], inputs={"dose": nk.Impulses([0])}).x[-1, 1].backward()
-    assert model.lag.grad.item() == pytest.approx(-gammainc(shape, 1.5 * shape), abs=1e-5)
+    y = nk.solve(model, [0, 1, 1, 1, 1], [0, 2], inputs={"dose": nk.Impulses([0])}).x[-1, 1:]
+    masses = [mass(shape, end, weight) for weight in (np.ones_like, np.cos) for end in (1.7, 1.5)]
+    for i, expected in enumerate(masses):
+        found = torch.autograd.grad(y[i], [model.lag, model.dead], retain_graph=True)
+        assert found == pytest.approx((-expected, -expected * (i % 2)), abs=1e-4 * expected)
+
+
+@nk.equation
+def growing(t, x, y, level=0.5, shape=1.0):
+    return 1 + x(t), nk.average(lambda s: x(t - s) > level, nk.Gamma(1, shape))
+
+
+@pytest.mark.parametrize("shape", [0.1, 0.5, 1.0])
+def test_a_threshold_that_enters_a_kernel_at_its_pole(shape):
+    model = growing(shape=shape)
+    nk.solve(model, 0.0, [0, 2]).x[-1, 1].backward()
+    expected = -mass(shape, 2 - math.log(1.5)) / 1.5
+    assert model.level.grad.item() == pytest.approx(expected, rel=2e-5)
+
+
+@pytest.mark.parametrize("shape", [0.5, 2.0])
+def test_a_dose_into_a_fast_state_whose_outflow_is_averaged(shape):
+    @nk.equation(inputs=["dose"])
+    def absorbed(t, x, y, dose, lag=0.5, rate=1e5):
+        outflow = nk.average(lambda s: rate * x(t - s), nk.Gamma(1, shape))
+        return dose(t - lag) - rate * x(t), outflow
+
+    model = absorbed()
+    nk.solve(model, 0.0, [0, 3], inputs={"dose": nk.Impulses([0])}, atol=1e-12).x[-1, 1].backward()
+    density = scipy.stats.gamma.pdf(2.5 - 1e-5, shape, scale=1 / shape)
+    assert model.lag.grad.item() == pytest.approx(-density, rel=1e-4)
 
 
 @pytest.mark.parametrize("rate", [-1, -1.7])
@@ -396,7 +500,11 @@ def test_kernels_of_no_width_are_sharp_delays():
     window = nk.equation(lambda t, x, a=1, b=1: -nk.average(lambda s: x(t - s), nk.Uniform(a, b)))
     assert nk.solve(window(), 1.0, [0, 1.5]).x[-1].item() == pytest.approx(-0.375, abs=1e-7)
     logistic = 1 / (1 + math.exp(-1.2))
-    assert nk.solve(maturing(mean=0), 0.5, [0, 1]).x[-1].item() == pytest.approx(logistic, abs=1e-6)
+    model = maturing(mean=0)
+    x = nk.solve(model, 0.5, [0, 1]).x[-1]
+    assert x.item() == pytest.approx(logistic, abs=1e-6)
+    by_mean = 1.2 * logistic * (1 - logistic) * math.log((1 + math.exp(1.2)) / 2)
+    assert torch.autograd.grad(x, model.mean)[0].item() == pytest.approx(by_mean, rel=1e-5)
 
 
 def test_models_and_solutions_are_copied():

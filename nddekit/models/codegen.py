@@ -64,11 +64,12 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
     averages = []
     for row, part in lowered.integrands.items():
         if isinstance(part, Convolution):
-            job, _ = (add_job([argument]) for argument in lowered.arguments_of(part))
-            places = [lowered.place_of(term.at(sympy.S.Zero)) for term in part.terms]
+            job = add_job(lowered.rewrite(term.at(sympy.S.Zero)) for term in part.terms)
+            for argument in lowered.arguments_of(part):
+                add_job([argument])
+            landmark = lowered.place_of(part.reading)[0] - 1
             source = sources.index(part.source)
-            columns = sorted({column for _, column in places})
-            averages.append(Average(row - 1, job, places[0][0] - 1, source, columns))
+            averages.append(Average(row - 1, job, landmark, source, part.linear, len(part.terms)))
         else:
             job = add_job(lowered.arguments_of(part))
             program = compile_model(lowered.inner[row], sources)

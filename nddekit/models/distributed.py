@@ -132,19 +132,6 @@ class GammaAverage(Distributed):
         """The shape that is computed with."""
         return _above(self.shape, SHARPEST, sympy.Float(SHARPEST), self.shape)
 
-    def plain_pasts(self, t: sympy.Symbol) -> set[AppliedUndef]:
-        """The body's readings if it is linear in them and each is x(t - dead - s), or else none."""
-
-        def linear(e: sympy.Expr) -> bool:
-            if isinstance(e, AppliedUndef):
-                dead = sympy.expand_mul(t - self.lag - e.args[0])
-                return len(e.args) == 1 and not dead.has(t, self.lag, AppliedUndef)
-            lagging = [part for part in e.args if part.has(self.lag)]
-            return (e.is_Add or (e.is_Mul and len(lagging) == 1)) and all(map(linear, lagging))
-
-        calls = self.body.atoms(AppliedUndef) if linear(self.body) else set()
-        return {call for call in calls if call.has(self.lag)}
-
     @property
     def landmarks(self) -> list[tuple[sympy.Expr, int]]:
         return [(sympy.S.Zero, 1), (self.mean, SMOOTHED)]

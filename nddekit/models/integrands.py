@@ -4,25 +4,63 @@ All that does not depend on v is worked out once for each integral, and handed i
 """
 
 import sympy
+from sympy.core.function import AppliedUndef
+from sympy.core.relational import Relational
 
-from .distributed import Distributed, GammaAverage
+from .distributed import Distributed, GammaAverage, Lag
 from .impulses import Event
+from .neutral import Slope
+from .rewriting import DERIVED, SMOOTH
 from .tracing import Traced, symbol, symbols_in
 
 V = sympy.Symbol("the lag's variable", real=True)
 
 
 class Convolution:
-    """Gamma averages of one source's plain past, x(t - dead - s), that share a kernel.
+    """Gamma averages of smooth functions of one source's past, x(t - dead - s), with one kernel.
 
-    They need no integrand. Each has its state's column of a row of z.
+    They need no integrand. Each has one column of a row of z.
     """
 
     def __init__(self, first: GammaAverage, source: str) -> None:
         self.first = first
         self.source = source
+        self.reading = first.readings(sympy.S.Zero)[0]
         self.terms: list[Distributed] = []
         self.arguments = first.bounded_shape, first.mean
+
+    @property
+    def linear(self) -> bool:
+        """Whether each function is the past itself."""
+        return all(isinstance(term.body, AppliedUndef) for term in self.terms)
+
+
+def convolved(e: sympy.Expr, term: GammaAverage, traced: Traced) -> sympy.Expr | None:
+    """The term's average of e, as sums and multiples of terms for a `Convolution`, if it can be."""
+    if not e.has(term.lag):
+        return e
+    if e.is_Add:
+        parts = [convolved(part, term, traced) for part in e.args]
+        return None if None in parts else sympy.Add(*parts)
+    factor, rest = e.as_independent(term.lag, as_Add=False)
+    if factor != 1:
+        inner = convolved(rest, term, traced)
+        return None if inner is None else factor * inner
+    return term.func(e, *term.args[1:]) if _is_pointwise(e, term.lag, traced) else None
+
+
+def _is_pointwise(e: sympy.Expr, lag: Lag, traced: Traced) -> bool:
+    """Whether e is a smooth function of parameters and of one source at one time, t - dead - s."""
+    calls = e.atoms(AppliedUndef)
+    sources = {call.name if call.name in traced.inputs else None for call in calls}
+    times = {call.args for call in calls}
+    if len(sources) != 1 or len(times) != 1:
+        return False
+    dead = sympy.expand_mul(traced.t - lag - times.pop()[0])
+    outside = e.xreplace({call: sympy.Dummy() for call in calls})
+    names = {type(part).__name__ for part in e.atoms(sympy.Function) - calls}
+    smooth = names <= {*SMOOTH, *DERIVED} and not e.has(Slope, Relational)
+    return smooth and not sympy.Tuple(dead, outside).has(traced.t, lag, AppliedUndef)
 
 
 class Integrand:

@@ -16,7 +16,7 @@ from nddekit.engine.primitives import TINY
 
 from .distributed import Distributed, GammaAverage
 from .impulses import Event
-from .integrands import Convolution, Integrand
+from .integrands import Convolution, Integrand, convolved
 from .neutral import Slope
 from .notation import as_written
 from .rewriting import CORNER, JUMP, Floor, Larger, Rewriter, Select, UnitStep
@@ -165,10 +165,8 @@ class Lowered(Rewriter):
             return self._place(self._row(EVENT, self.rewrite(e.args[0]), e), 0)
         if isinstance(e, Slope):
             return self._slope(e)
-        if isinstance(e, GammaAverage) and (calls := e.plain_pasts(self.traced.t)):
-            if e.body in calls:
-                return self._convolution(e)
-            return self.rewrite(e.body.xreplace({x: e.func(x, *e.args[1:]) for x in calls}))
+        if isinstance(e, GammaAverage) and (parts := convolved(e.body, e, self.traced)) is not None:
+            return self._convolution(e) if parts == e else self.rewrite(parts)
         if isinstance(e, Distributed):
             return self.rewrite(e.factor) * self._integral(e)
         if forms := _over_common_denominator(e):
@@ -199,14 +197,16 @@ class Lowered(Rewriter):
 
     def _convolution(self, term: GammaAverage) -> sympy.Symbol:
         """The term's average. Those with one source, dead time and kernel share a row."""
-        source = STATE if term.body.name in self._columns else term.body.name
-        key = source, _expanded(term.at(sympy.S.Zero).args[0]), *term.args[2:]
-        if key not in self._rows:
+        call = term.readings(sympy.S.Zero)[0]
+        source = STATE if call.name in self._columns else call.name
+        key = source, _expanded(call.args[0]), *term.args[2:]
+        row = self._rows.get(key)
+        if row is None or len(self.integrands[row].terms) == len(self._columns):
             alone = Convolution(term, source)
             self.arguments_of(alone)  # whose lookups must come first
-            self._rows[key] = self._add_kernel(alone)
-        self.integrands[self._rows[key]].terms.append(term)
-        return self._place(self._rows[key], self._columns.get(term.body.name, 0))
+            row = self._rows[key] = self._add_kernel(alone)
+        self.integrands[row].terms.append(term)
+        return self._place(row, len(self.integrands[row].terms) - 1)
 
     def _add_kernel(self, part: Integrand | Convolution) -> int:
         if len(self.integrands) == MAX_KERNELS:

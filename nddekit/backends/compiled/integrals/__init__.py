@@ -2,7 +2,7 @@
 
 A distributed delay is a lookup whose value is an integral over the past. There are two methods:
 
-`convolution` takes a gamma kernel's average of a state or an input itself. It sums up each stretch
+`convolution` takes a gamma kernel's average of a smooth function of the past. It sums up each piece
 of the past once, so it is quick, and its cost hardly grows with the steps that the kernel covers.
 
 `quadrature` takes any other, as ∫ g(v) dv. The integrand g is a model in its own right. Its "time"
@@ -35,17 +35,18 @@ class Integral(NamedTuple):
 
 
 class Average(NamedTuple):
-    """A distributed delay that is a convolution. See `Convolution` and `Cells` for the members."""
+    """A distributed delay that is a convolution. See `Body` for the members."""
 
     lookup: int
     job: int
     landmark: int
     source: int
-    columns: list[int]
+    linear: bool
+    columns: int
 
     def sizes(self, solve: Mapping[str, int]) -> dict[str, int]:
         """The sizes that its records name, from those of the solve."""
-        columns = len(self.columns)
+        columns = self.columns
         return {
             **solve,
             "columns": columns,
@@ -70,10 +71,9 @@ class AverageSpace(Memory):
     def __init__(self, solve: Memory, average: Average, sizes: Mapping[str, int]) -> None:
         super().__init__(average.sizes(sizes))
         lanes = sizes["states"] * np.arange(sizes["any lanes"])
-        self.write("cells", place=np.add.outer(lanes, average.columns).ravel())
-        self.write("cells", columns=len(average.columns))
-        self.write("cells", landmark=average.landmark, source=average.source)
-        self.write("convolution", solve=solve.address, lookup=average.lookup, job=average.job)
+        members = average._asdict()
+        self.write("convolution", solve=solve.address, lookup=members.pop("lookup"))
+        self.write("body", place=np.add.outer(lanes, range(average.columns)).ravel(), **members)
         solve.arrays["field", "integrals"][average.lookup] = (
             compiled_convolution().address,
             self.address,

@@ -1,29 +1,29 @@
-"""A source's past, summed up in moments.
+"""The past of a convolution's body g, summed up in moments.
 
 A *cell* is a run of 1, 2, 4, ... pieces that starts at a multiple of its size, so each is made of
-two smaller ones. Its moments are ∫ x zⁿ ds, where z runs from -1 to 1 across it. Against a kernel
+two smaller ones. Its moments are ∫ g zⁿ ds, where z runs from -1 to 1 across it. Against a kernel
 that is a power series in z, they stand for all its pieces. A cell is named by its size and by the
 piece after it, its `end`.
 
 Throughout, `w` is the solve's work.
 """
 
-import numpy as np
-
-from nddekit.engine.mesh import NO_JUMP, TERMS, position, powers
-from nddekit.engine.outcome import NO_LOOKUP
-from nddekit.engine.primitives import LAG_SLOT, TINY
+from nddekit.engine.primitives import TINY
 
 from ..jit import inlined, shared
 from ..memory import CompiledWork
+from .bodies import (
+    NO_BREAK,
+    PLACES,
+    SHARES,
+    break_at,
+    read_leap,
+    read_stretch,
+    unread_leap,
+    unread_node,
+)
 from .gamma import move_moments, unmove_moments
-from .records import LEAP, ORDER, Cells
-
-NO_BREAK = -1
-
-_Z, _WEIGHTS = np.polynomial.legendre.leggauss(ORDER)
-# The mean of uᵐ zⁿ over a piece, with u = (1 + z) / 2
-MIXED = (_WEIGHTS / 2 * np.vander((1 + _Z) / 2, TERMS, True).T) @ np.vander(_Z, ORDER, True)
+from .records import NODES, ORDER, Body, Cells
 
 
 @inlined
@@ -39,99 +39,18 @@ def largest_size(cells: Cells, end: int) -> int:
 
 
 @shared
-def break_at(w: CompiledWork, cells: Cells, piece: int) -> int:
-    """The breakpoint at the start of a piece, if the source jumps there, and else NO_BREAK."""
-    breaks = w.breaks
-    if piece > w.mesh.first and not w.mesh.rough[piece]:
-        return NO_BREAK
-    low = breaks.opening[cells.source]
-    high = breaks.count
-    while high - low > 1:
-        middle = (low + high) // 2
-        if breaks.piece[middle] <= piece:
-            low = middle
-        else:
-            high = middle
-    return low if breaks.piece[low] == piece and breaks.level[low] <= 0 else NO_BREAK
-
-
-@shared
-def measure_leap(w: CompiledWork, cells: Cells, piece: int, sign: float) -> None:
-    """spare = sign times the source's jump at the start of a piece."""
-    mesh = w.mesh
-    u = position(mesh, piece - 1, mesh.left[piece])
-    w.rows.mix(cells.spare, 0, powers(u), mesh.coef[piece - 1], TERMS)
-    w.rows.add(cells.spare, 0, -1.0, mesh.coef[piece], 0)
-    w.rows.put(cells.spare, 0, -sign, cells.spare, 0)
-
-
-@shared
-def read_piece(w: CompiledWork, cells: Cells, piece: int) -> None:
-    """Fill `polynomial` with a piece, whose tangents allow for a dead time and a jump that move."""
-    coef = w.mesh.coef[piece]
-    polynomial = cells.polynomial
-    for entry in range(cells.moments.shape[1]):
-        column = cells.place[entry]
-        for term in range(TERMS):
-            polynomial[term, column] = coef[term, column]
-        polynomial[LEAP, column] = 0.0
-    if not w.field.carrying:
-        return
-    crossed = break_at(w, cells, piece)
-    if cells.landmark != NO_LOOKUP:
-        for term in range(1, TERMS):
-            w.rows.put(cells.spare, 0, term / w.mesh.width[piece], coef, term)
-            w.field.drift(LAG_SLOT, cells.landmark, w.step.z, polynomial, term - 1, cells.spare, 0)
-        if crossed != NO_BREAK:
-            measure_leap(w, cells, piece, 1.0)
-            w.field.drift(LAG_SLOT, cells.landmark, w.step.z, polynomial, LEAP, cells.spare, 0)
-    if crossed != NO_BREAK and w.breaks.jump[crossed] != NO_JUMP:
-        measure_leap(w, cells, piece, -1.0)
-        w.field.displace(w.breaks.jump[crossed], polynomial, LEAP, cells.spare, 0)
-
-
-@shared
-def unread_piece(w: CompiledWork, cells: Cells, piece: int) -> None:
-    """Transpose `read_piece`."""
-    lam = cells.lam_polynomial
-    lam_z = w.sweep.lam_z
-    for entry in range(2 * cells.columns):
-        for term in range(TERMS):
-            w.sweep.advanced[piece, term, cells.place[entry]] += lam[term, cells.place[entry]]
-    crossed = break_at(w, cells, piece)
-    if cells.landmark != NO_LOOKUP:
-        for term in range(1, TERMS):
-            w.rows.put(cells.spare, 0, term / w.mesh.width[piece], w.mesh.coef[piece], term)
-            w.field.undrift(LAG_SLOT, cells.landmark, lam, term - 1, cells.spare, 0, lam_z)
-        if crossed != NO_BREAK:
-            measure_leap(w, cells, piece, 1.0)
-            w.field.undrift(LAG_SLOT, cells.landmark, lam, LEAP, cells.spare, 0, lam_z)
-    if crossed != NO_BREAK and w.breaks.jump[crossed] != NO_JUMP:
-        measure_leap(w, cells, piece, -1.0)
-        w.field.undisplace(w.breaks.jump[crossed], lam, LEAP, cells.spare, 0)
-
-
-@shared
-def peak_of(w: CompiledWork, cells: Cells, piece: int, i: int) -> float:
-    """A bound on column i, in a piece and in all before it."""
-    total = 0.0
-    for term in range(TERMS):
-        total += abs(w.mesh.coef[piece, term, cells.place[i]])
-    return max(total, cells.peak[piece - 1, i]) if piece > cells.first else total
-
-
-@shared
-def extend(w: CompiledWork, cells: Cells, end: int) -> None:
+def extend(w: CompiledWork, cells: Cells, body: Body, end: int) -> None:
     """Make the cells of the pieces before `end`, which will not change in this march."""
     if cells.march != w.mesh.marches:
         cells.march = w.mesh.marches
-        cells.first = w.breaks.piece[w.breaks.opening[cells.source]]
+        cells.first = w.breaks.piece[w.breaks.opening[body.source]]
         cells.count = 0
     for piece in range(cells.first + cells.count, end):
         cells.count += 1
-        for i in range(cells.columns):
-            cells.peak[piece, i] = peak_of(w, cells, piece, i)
-        sum_up_piece(w, cells, piece)
+        w.rows.clear(cells.moments[index_of(cells, piece + 1, 1)])
+        for i in range(body.columns):
+            cells.peak[piece, i] = cells.peak[piece - 1, i] if piece > cells.first else 0.0
+        sum_up(w, cells, body, piece, False)
         size = 2
         while size <= largest_size(cells, piece + 1):
             join(w, cells, piece + 1, size)
@@ -139,42 +58,57 @@ def extend(w: CompiledWork, cells: Cells, end: int) -> None:
 
 
 @shared
-def sum_up_piece(w: CompiledWork, cells: Cells, piece: int) -> None:
-    """Make the cell of one piece. Its polynomial may have been made for another width."""
-    read_piece(w, cells, piece)
-    moments = cells.moments[index_of(cells, piece + 1, 1)]
+def sum_up(w: CompiledWork, cells: Cells, body: Body, piece: int, backward: bool) -> None:
+    """Make the cell of one piece, stretch by stretch, or do the transpose of that."""
     length = w.mesh.left[piece + 1] - w.mesh.left[piece]
-    for entry in range(len(moments)):
-        column = cells.polynomial[:, cells.place[entry]]
+    extent = length / (w.mesh.width[piece] + TINY)  # its polynomial may be made for another length
+    cell = index_of(cells, piece + 1, 1)
+    done = 0.0
+    share = 1.0
+    while done < 1:
+        if not read_stretch(w, body, piece, extent * (done + share / 2), extent * share / 2):
+            share /= 2
+            continue
+        for node in range(NODES):
+            along = done + share * (1 + PLACES[node]) / 2
+            weight = length * share * SHARES[node]
+            if backward:
+                unadd_point(cells, body, cell, 2 * along - 1)
+                unread_node(w, body, piece, extent * along, weight)
+                continue
+            add_point(cells, body, cell, 2 * along - 1, node, weight)
+            for i in range(body.columns):
+                cells.peak[piece, i] = max(cells.peak[piece, i], abs(body.values[node, i]))
+        done += share
+        share = min(2 * share, 1 - done)
+
+    crossed = break_at(w, body, piece) if w.field.differentiating else NO_BREAK
+    if crossed != NO_BREAK and backward:
+        unadd_point(cells, body, cell, -1.0)
+        unread_leap(w, body, piece, crossed, 1.0)
+    elif crossed != NO_BREAK:
+        read_leap(w, body, piece, crossed)
+        add_point(cells, body, cell, -1.0, 0, 1.0)
+
+
+@inlined
+def add_point(cells: Cells, body: Body, cell: int, z: float, node: int, weight: float) -> None:
+    """Add to a cell's moments a node's values, times a weight, at z."""
+    for entry in range(body.values.shape[1]):
+        term = weight * body.values[node, entry]
         for n in range(ORDER):
-            moments[entry, n] = -column[LEAP] if n % 2 else column[LEAP]
-        scale = length
-        for term in range(TERMS):
-            factor = scale * column[term]
-            for n in range(ORDER):
-                moments[entry, n] += factor * MIXED[term, n]
-            scale *= length / (w.mesh.width[piece] + TINY)
+            cells.moments[cell, entry, n] += term
+            term *= z
 
 
-@shared
-def unsum_up_piece(w: CompiledWork, cells: Cells, piece: int) -> None:
-    """Transpose `sum_up_piece`."""
-    lam = cells.lam[index_of(cells, piece + 1, 1)]
-    length = w.mesh.left[piece + 1] - w.mesh.left[piece]
-    for entry in range(len(lam)):
-        column = cells.lam_polynomial[:, cells.place[entry]]
+@inlined
+def unadd_point(cells: Cells, body: Body, cell: int, z: float) -> None:
+    """Transpose `add_point`, but for the weight, into `Body.lam`."""
+    for entry in range(len(body.lam)):
         total = 0.0
-        for n in range(ORDER):
-            total += -lam[entry, n] if n % 2 else lam[entry, n]
-        column[LEAP] = total
-        scale = length
-        for term in range(TERMS):
-            total = 0.0
-            for n in range(ORDER):
-                total += lam[entry, n] * MIXED[term, n]
-            column[term] = scale * total
-            scale *= length / (w.mesh.width[piece] + TINY)
-    unread_piece(w, cells, piece)
+        for n in range(ORDER - 1, -1, -1):
+            total = total * z + cells.lam[cell, entry, n]
+        body.lam[entry] = total
 
 
 @inlined
@@ -196,10 +130,10 @@ def join(w: CompiledWork, cells: Cells, end: int, size: int) -> None:
         half = cells.moments[index_of(cells, half_end, size // 2)]
         for entry in range(len(whole)):
             for n in range(ORDER):
-                cells.shifted[n] = half[entry, n]
-            move_moments(cells.shifted, ORDER, scale, shift)
+                cells.spare[n] = half[entry, n]
+            move_moments(cells.spare, ORDER, scale, shift)
             for n in range(ORDER):
-                whole[entry, n] += cells.shifted[n]
+                whole[entry, n] += cells.spare[n]
 
 
 @shared
@@ -212,14 +146,14 @@ def unjoin(w: CompiledWork, cells: Cells, end: int, size: int) -> None:
         cells.pending[half] = 1
         for entry in range(len(whole)):
             for n in range(ORDER):
-                cells.shifted[n] = whole[entry, n]
-            unmove_moments(cells.shifted, ORDER, scale, shift)
+                cells.spare[n] = whole[entry, n]
+            unmove_moments(cells.spare, ORDER, scale, shift)
             for n in range(ORDER):
-                cells.lam[half, entry, n] += cells.shifted[n]
+                cells.lam[half, entry, n] += cells.spare[n]
 
 
 @shared
-def unextend(w: CompiledWork, cells: Cells, n: int) -> None:
+def unextend(w: CompiledWork, cells: Cells, body: Body, n: int) -> None:
     """Transpose `extend`, for the piece that the sweep will come to after step n.
 
     In the first step, that is all the given pieces.
@@ -233,7 +167,7 @@ def unextend(w: CompiledWork, cells: Cells, n: int) -> None:
                 if size > 1:
                     unjoin(w, cells, end, size)
                 else:
-                    unsum_up_piece(w, cells, end - 1)
+                    sum_up(w, cells, body, end - 1, True)
                 cells.pending[cell] = 0
                 w.rows.clear(cells.lam[cell])
             size //= 2

@@ -1,7 +1,7 @@
-"""A gamma kernel's average of a source, ∫ κ(s) x(t - dead - s) ds / ∫ κ(s) ds, and its transpose.
+"""A gamma kernel's average, ∫ κ(s) g(x(t - dead - s)) ds / ∫ κ(s) ds, and its transpose.
 
 It walks back from the lag 0, and takes the largest of the `cells` over which the kernel is one
-power series. Where even one piece is too much, it integrates that piece's polynomial in parts; see
+power series. Where even one piece is too much, it takes that piece in stretches; see `bodies` and
 `gamma`. Cells grow with the lag, so a walk takes about ten, however many steps they hold.
 
 Throughout, `w` is the solve's work and `c` is the convolution's.
@@ -10,36 +10,35 @@ Throughout, `w` is the solve's work and `c` is the convolution's.
 import math
 
 from nddekit.engine.lookups import piece_at
-from nddekit.engine.mesh import NO_PIECE, TERMS, locate, powers, rates
+from nddekit.engine.mesh import NO_PIECE, locate
 from nddekit.engine.outcome import NO_LOOKUP
 from nddekit.engine.primitives import LAG_SLOT
 
 from ..jit import inlined, shared
 from ..memory import CompiledWork
 from ..numba_internals import reader_of, work_at
-from .cells import (
-    NO_BREAK,
-    break_at,
-    extend,
-    index_of,
-    largest_size,
-    peak_of,
-    read_piece,
-    unextend,
-    unread_piece,
+from .bodies import NO_BREAK, PLACES, break_at, read_leap, read_stretch, unread_leap, unread_node
+from .cells import extend, index_of, largest_size, unextend
+from .gamma import (
+    converges,
+    expand,
+    height,
+    is_proper,
+    series_moment,
+    set_kernel,
+    weigh,
+    weigh_point,
 )
-from .gamma import converges, expand, height, is_proper, series_moment, set_kernel, weigh
 from .records import (
-    BY_MEAN,
     BY_SHAPE,
     FRACTION,
     HEAD,
     HORIZON,
-    LEAP,
     MARCH,
     MASS,
     MEAN,
     NEWEST,
+    NODES,
     ORDER,
     PARTS,
     SHAPE,
@@ -50,6 +49,7 @@ from .records import (
 )
 from .routines import LONGER_TAIL, meets_pole, report_reach, rtol_of, softened_power
 
+POINT = 0.01  # of a piece: the stretch from which a slope is found
 HEAD_SHELF = LAG_SLOT  # which no evaluation has
 
 convolution_at = reader_of(ConvolutionWork)
@@ -93,8 +93,12 @@ def tail_is_heavy(w: CompiledWork, c: ConvolutionWork, piece: int, lag: float) -
     """Whether the kernel's tail counts, or the past was so much larger that it makes up for it."""
     kernel = c.kernel
     tail = height(kernel, lag) / (kernel.shape * (lag / kernel.mean - 1) * kernel.tolerance)
-    for i in range(c.cells.columns):
-        if tail * peak_of(w, c.cells, piece, i) > c.convolution.magnitude[i]:
+    summed = min(piece, c.cells.first + c.cells.count - 1)
+    for i in range(c.body.columns):
+        peak = c.cells.peak[summed, i] if summed >= c.cells.first else 0.0
+        if piece > summed:  # the head, of which a stretch has just been read
+            peak = max(peak, abs(c.body.values[0, i]))
+        if tail * peak > c.convolution.magnitude[i]:
             return True
     return tail > c.convolution.magnitude[mass_entry(c)]
 
@@ -112,14 +116,15 @@ def take_cell(w: CompiledWork, c: ConvolutionWork, end: int, size: int) -> None:
     """Add a cell's share to the sums, or in a sweep do the transpose of that."""
     convolution = c.convolution
     cells = c.cells
+    body = c.body
     series = c.kernel.series
     radius = (w.mesh.left[end] - w.mesh.left[end - size]) / 2
     expand(c.kernel, lag_of(w, c, end) + radius, radius)
     cell = index_of(cells, end, size)
     if convolution.backward:
         cells.pending[cell] = 1
-        for entry in range(len(convolution.lam)):
-            lam = convolution.lam[entry]
+        for entry in range(len(body.lam)):
+            lam = body.lam[entry]
             for n in range(ORDER):
                 cells.lam[cell, entry, n] += lam * series[VALUE, n]
         return
@@ -141,7 +146,7 @@ def mass_entry(c: ConvolutionWork) -> int:
 @inlined
 def entries_of(c: ConvolutionWork, part: int) -> int:
     """The kernel's derivatives meet only the first lane."""
-    return c.cells.moments.shape[1] if part == VALUE else c.cells.columns
+    return c.cells.moments.shape[1] if part == VALUE else c.body.columns
 
 
 @inlined
@@ -160,27 +165,72 @@ def take_piece(w: CompiledWork, c: ConvolutionWork, piece: int, read: int, near:
     """
     far = lag_of(w, c, piece)
     while near < far:
-        near = weigh(c.kernel, near, far, lag_of(w, c, read), w.mesh.width[read])
-        take_polynomial(w, c, read)
+        near = take_stretch(w, c, read, near, far, w.mesh.width[read])
         if near < far and not tail_matters(w, c, read, near):
             return False
-    if w.field.differentiating and read == piece and break_at(w, c.cells, piece) != NO_BREAK:
-        w.rows.clear(c.kernel.weights)
-        c.kernel.weights[VALUE, LEAP] = leap_weight(w, c, piece)
-        take_polynomial(w, c, piece)
+    if w.field.differentiating and read == piece:
+        take_leap(w, c, piece)
     return True
+
+
+@shared
+def take_stretch(
+    w: CompiledWork, c: ConvolutionWork, piece: int, near: float, far: float, width: float
+) -> float:
+    """Take a piece from the lag `near`, as far towards `far` as need be. Return that lag."""
+    kernel = c.kernel
+    far = min(far, max(kernel.mean * (1 + kernel.spread), near + kernel.mean * kernel.spread / 2))
+    while True:
+        middle = (lag_of(w, c, piece) - (near + far) / 2) / width
+        half = (far - near) / 2 / width
+        needless = c.convolution.backward and c.body.linear
+        if needless or read_stretch(w, c.body, piece, middle, half):
+            break
+        far = (near + far) / 2
+    weigh(c.kernel, near, far)
+    take_nodes(w, c, piece, middle, half)
+    return far
+
+
+@shared
+def take_nodes(w: CompiledWork, c: ConvolutionWork, piece: int, middle: float, half: float) -> None:
+    """Add a stretch's values with the kernel's weights, or in a sweep do the transpose of that."""
+    weights = c.kernel.weights
+    if c.convolution.backward:
+        for node in range(NODES):
+            unread_node(w, c.body, piece, middle + half * PLACES[node], weights[VALUE, node])
+        return
+    for part in range(c.kernel.parts):
+        gather(c, part, mass_entry(c), c.kernel.moments[part, 0])
+        for entry in range(entries_of(c, part)):
+            share = 0.0
+            for node in range(NODES):
+                share += weights[part, node] * c.body.values[node, entry]
+            gather(c, part, entry, share)
 
 
 @shared
 def take_point(w: CompiledWork, c: ConvolutionWork, piece: int) -> None:
     """Take a piece at the lag 0 alone, for a kernel whose mean is 0."""
-    weights = c.kernel.weights
     u = lag_of(w, c, piece) / w.mesh.width[piece]
-    w.rows.clear(weights)
-    for term in range(TERMS):
-        weights[VALUE, term] = powers(u)[term]
-        weights[BY_MEAN, term] = -rates(w.mesh, piece, u)[term]
-    take_polynomial(w, c, piece)
+    read_stretch(w, c.body, piece, u, POINT)
+    weigh_point(c.kernel, POINT * w.mesh.width[piece])
+    take_nodes(w, c, piece, u, POINT)
+
+
+@shared
+def take_leap(w: CompiledWork, c: ConvolutionWork, piece: int) -> None:
+    """Take the movement of a jump at the start of a piece, if it has one."""
+    crossed = break_at(w, c.body, piece)
+    if crossed == NO_BREAK:
+        return
+    weight = leap_weight(w, c, piece)
+    if c.convolution.backward:
+        unread_leap(w, c.body, piece, crossed, weight)
+        return
+    read_leap(w, c.body, piece, crossed)
+    for entry in range(c.body.columns, entries_of(c, VALUE)):
+        gather(c, VALUE, entry, weight * c.body.values[0, entry])
 
 
 @shared
@@ -200,43 +250,19 @@ def leap_weight(w: CompiledWork, c: ConvolutionWork, piece: int) -> float:
 def take_first_value(w: CompiledWork, c: ConvolutionWork, near: float) -> None:
     """Before its first piece a source keeps its first value, unless it is yet to be sampled."""
     first = c.cells.first
-    sampled = w.breaks.earliest[c.cells.source] > -math.inf
+    sampled = w.breaks.earliest[c.body.source] > -math.inf
     if sampled and not c.convolution.backward and tail_matters(w, c, first, near):
         lag = max(c.kernel.mean * (1 + c.kernel.spread), LONGER_TAIL * near)
         report_reach(w, c.convolution.lookup, dead_time(w, c) + lag)
         c.convolution.kept[c.convolution.shelf, MARCH] = math.nan  # so that a repeat says it too
     while tail_matters(w, c, first, near):
-        near = weigh(c.kernel, near, math.inf, 0.0, math.inf)
-        take_polynomial(w, c, first)
-
-
-@shared
-def take_polynomial(w: CompiledWork, c: ConvolutionWork, piece: int) -> None:
-    """Add a piece's terms with the kernel's `weights`, or in a sweep do the transpose of that."""
-    convolution = c.convolution
-    cells = c.cells
-    weights = c.kernel.weights
-    if convolution.backward:
-        for entry in range(len(convolution.lam)):
-            for term in range(LEAP + 1):
-                lam = weights[VALUE, term] * convolution.lam[entry]
-                cells.lam_polynomial[term, cells.place[entry]] = lam
-        unread_piece(w, cells, piece)
-        return
-    read_piece(w, cells, piece)
-    for part in range(c.kernel.parts):
-        gather(c, part, mass_entry(c), weights[part, 0])
-        for entry in range(entries_of(c, part)):
-            share = 0.0
-            for term in range(LEAP + 1):
-                share += weights[part, term] * cells.polynomial[term, cells.place[entry]]
-            gather(c, part, entry, share)
+        near = take_stretch(w, c, first, near, math.inf, math.inf)
 
 
 @inlined
 def dead_time(w: CompiledWork, c: ConvolutionWork) -> float:
     """What is added to every lag."""
-    return 0.0 if c.cells.landmark == NO_LOOKUP else w.lookups.lag[c.cells.landmark]
+    return 0.0 if c.body.landmark == NO_LOOKUP else w.lookups.lag[c.body.landmark]
 
 
 @shared
@@ -260,12 +286,12 @@ def resume(w: CompiledWork, c: ConvolutionWork, slot: int) -> None:
 @shared
 def entering_piece(w: CompiledWork, c: ConvolutionWork, n: int, head: int) -> int:
     """The piece whose jump may be at the lag 0 at the start of step n, or NO_PIECE."""
-    if c.cells.landmark == NO_LOOKUP:
+    if c.body.landmark == NO_LOOKUP:
         return n
     for piece in range(head, c.cells.first, -1):
         if c.convolution.start - w.mesh.left[piece] > w.mesh.resolution:
             break
-        if break_at(w, c.cells, piece) != NO_BREAK:
+        if break_at(w, c.body, piece) != NO_BREAK:
             return piece
     return NO_PIECE
 
@@ -300,13 +326,16 @@ def take_all(w: CompiledWork, c: ConvolutionWork, slot: int, repeated: bool) -> 
 
 @shared
 def note(w: CompiledWork, c: ConvolutionWork, slot: int, n: int, t: float, u: float) -> bool:
-    """Keep what defines an evaluation. Say if the slot's last one was the same."""
+    """Keep what defines an evaluation. Say if the slot's last one was the same.
+
+    The jobs after the body's give the shape and the mean, as if they were the times of lookups.
+    """
     convolution = c.convolution
-    shape = w.field.when(slot, convolution.job - 1, t, w.step.z)
-    mean = w.field.when(slot, convolution.job, t, w.step.z)
+    shape = w.field.when(slot, c.body.job, t, w.step.z)
+    mean = w.field.when(slot, c.body.job + 1, t, w.step.z)
     head = n
-    if c.cells.landmark != NO_LOOKUP:
-        head = piece_at(w, c.cells.landmark, t - dead_time(w, c), n)
+    if c.body.landmark != NO_LOOKUP:
+        head = piece_at(w, c.body.landmark, t - dead_time(w, c), n)
     notes = float(w.mesh.marches), float(n), u, w.mesh.width[n], float(head), shape, mean
     same = True
     for i in range(len(notes)):
@@ -319,7 +348,7 @@ def note(w: CompiledWork, c: ConvolutionWork, slot: int, n: int, t: float, u: fl
 def average(w: CompiledWork, c: ConvolutionWork, slot: int, repeated: bool) -> None:
     """Fill the convolution's row of z."""
     convolution = c.convolution
-    cells = c.cells
+    body = c.body
     sums = convolution.sums[HEAD_SHELF]
     row = 1 + convolution.lookup
     c.kernel.parts = PARTS if w.field.differentiating else 1
@@ -334,14 +363,14 @@ def average(w: CompiledWork, c: ConvolutionWork, slot: int, repeated: bool) -> N
     mass = sums[VALUE, mass_entry(c)]
     convolution.kept[slot, MASS] = mass
     for entry in range(entries_of(c, VALUE)):
-        w.step.z[row, cells.place[entry]] = sums[VALUE, entry] / mass
+        w.step.z[row, body.place[entry]] = sums[VALUE, entry] / mass
     for part in range(BY_SHAPE, c.kernel.parts):
-        for i in range(cells.columns):
-            slope = sums[part, i] - sums[part, mass_entry(c)] * w.step.z[row, cells.place[i]]
+        for i in range(body.columns):
+            slope = sums[part, i] - sums[part, mass_entry(c)] * w.step.z[row, body.place[i]]
             convolution.slopes[slot, part, i] = slope / mass
         if w.field.carrying:
             lookup = unpack_slope(c, slot, part)
-            w.field.drift(slot, lookup, w.step.z, w.step.z, row, cells.spare, 0)
+            w.field.drift(slot, lookup, w.step.z, w.step.z, row, body.spare, 0)
 
 
 @shared
@@ -351,23 +380,20 @@ def unaverage(w: CompiledWork, c: ConvolutionWork, slot: int) -> None:
     lam_z = w.sweep.lam_z
     row = 1 + convolution.lookup
     for part in range(BY_SHAPE, PARTS):
-        w.field.undrift(slot, unpack_slope(c, slot, part), lam_z, row, c.cells.spare, 0, lam_z)
-    for entry in range(len(convolution.lam)):
-        convolution.lam[entry] = lam_z[row, c.cells.place[entry]] / convolution.kept[slot, MASS]
+        w.field.undrift(slot, unpack_slope(c, slot, part), lam_z, row, c.body.spare, 0, lam_z)
+    for entry in range(len(c.body.lam)):
+        c.body.lam[entry] = lam_z[row, c.body.place[entry]] / convolution.kept[slot, MASS]
     c.kernel.parts = 1
     take_all(w, c, slot, False)
-    unextend(w, c.cells, int(convolution.kept[slot, STEP]))
+    unextend(w, c.cells, c.body, int(convolution.kept[slot, STEP]))
 
 
 @inlined
 def unpack_slope(c: ConvolutionWork, slot: int, part: int) -> int:
-    """Put the derivative in the shape or the mean in `Cells.spare`.
-
-    The field treats those two like the times of further lookups. Return that lookup.
-    """
-    for i in range(c.cells.columns):
-        c.cells.spare[0, c.cells.place[i]] = c.convolution.slopes[slot, part, i]
-    return c.convolution.job - 1 + part - BY_SHAPE
+    """Put the derivative in the shape or mean in `Body.spare`. Return its lookup; see `note`."""
+    for i in range(c.body.columns):
+        c.body.spare[0, c.body.place[i]] = c.convolution.slopes[slot, part, i]
+    return c.body.job + part - BY_SHAPE
 
 
 def convolve(
@@ -384,7 +410,7 @@ def convolve(
     repeated = note(w, c, slot, n, t, u)
     c.convolution.kept[slot, NEWEST] = newest
     head = int(c.convolution.kept[slot, HEAD])
-    extend(w, c.cells, head)
+    extend(w, c.cells, c.body, head)
     resume(w, c, slot)
     average(w, c, slot, repeated)
     if head == n and lag_of(w, c, head) > c.kernel.nearest:

@@ -9,14 +9,15 @@ import math
 
 import numpy as np
 
-from nddekit.engine.mesh import TERMS
 from nddekit.engine.primitives import Floats
 
 from ..jit import inlined, shared
-from .records import BY_MEAN, BY_SHAPE, LEAP, ORDER, VALUE, GammaKernel
+from .bodies import PLACES
+from .records import BY_MEAN, BY_SHAPE, NODES, ORDER, VALUE, GammaKernel
 from .routines import FINEST, spread_of, tolerance_of
 
-INVERSE = 1 / np.arange(1, ORDER + TERMS + 1)
+INVERSE = 1 / np.arange(1, ORDER + NODES + 1)
+TO_NODES = np.linalg.inv(np.vander(PLACES, increasing=True)).T.copy()  # weights, from moments in z
 
 # Three things limit the range of a series: the pole at the lag 0, and the slope and the bend of
 # log κ. The last terms of these three series are as large as each other:
@@ -148,49 +149,87 @@ def unmove_moments(lam: Floats, count: int, scale: float, shift: float) -> None:
 
 
 @shared
-def weigh(kernel: GammaKernel, near: float, far: float, origin: float, width: float) -> float:
-    """Fill `weights` with the integrals of κ times the powers of u = (origin - lag) / width.
-
-    They run from the lag `near` towards `far`. Return the lag that one series could reach.
-    """
-    weights = kernel.weights
-    for part in range(kernel.parts):
-        for term in range(LEAP + 1):
-            weights[part, term] = 0.0
+def weigh(kernel: GammaKernel, near: float, far: float) -> None:
+    """Fill `weights` with those of the nodes of a stretch between two lags."""
+    clear_moments(kernel)
+    radius = (far - near) / 2
+    middle = near + radius
     stop = min(far, kernel.convergence * SLOPE_RANGE * kernel.mean / kernel.shape)
-    if 2 * near < stop:
-        weigh_from_pole(kernel, stop, 1.0)
+    if 2 * near < stop:  # then the difference of two ranges from the pole loses few digits
+        add_from_pole(kernel, stop, middle, radius, 1.0)
         if near > 0:
-            weigh_from_pole(kernel, near, -1.0)
-        centre = 0.0
-        unit = -kernel.mean
-    else:
-        share = kernel.convergence / math.sqrt(strain(kernel, near))
-        unit = min(near * share / (1 - share), (far - near) / 2)
-        while unit > 0 and not converges(kernel, near + unit, unit):
-            unit *= SHRINKAGE
-        stop = far if 2 * unit == far - near else near + 2 * unit
-        unit = (stop - near) / 2
-        centre = near + unit
-        expand(kernel, centre, unit)
+            add_from_pole(kernel, near, middle, radius, -1.0)
+        near = stop
+    while near < far:
+        stop = reach(kernel, near, far)
+        half = (stop - near) / 2
+        expand(kernel, near + half, half)
         for part in range(kernel.parts):
-            for term in range(TERMS):
-                weights[part, term] = 2 * unit * series_moment(kernel, part, term)
-    for part in range(kernel.parts):
-        move_moments(weights[part], TERMS, unit / width, (origin - centre) / width)
-    return stop
+            for power in range(NODES):
+                kernel.spare[power] = 2 * half * series_moment(kernel, part, power)
+            add_moments(kernel, part, half / radius, (middle - (near + half)) / radius)
+        near = stop
+    weigh_nodes(kernel)
+
+
+@inlined
+def reach(kernel: GammaKernel, near: float, far: float) -> float:
+    """How far one series can go from the lag `near`, towards `far`."""
+    share = kernel.convergence / math.sqrt(strain(kernel, near))
+    radius = min(near * share / (1 - share), (far - near) / 2)
+    while radius > 0 and not converges(kernel, near + radius, radius):
+        radius *= SHRINKAGE
+    return near + 2 * radius if 0 < 2 * radius < far - near else far
+
+
+@inlined
+def clear_moments(kernel: GammaKernel) -> None:
+    """Begin a stretch."""
+    for entry in range(kernel.moments.size):
+        kernel.moments.flat[entry] = 0.0
 
 
 @shared
-def weigh_from_pole(kernel: GammaKernel, lag: float, sign: float) -> None:
-    """Add the integrals of κ times the powers of y, from 0 to a lag.
+def add_moments(kernel: GammaKernel, part: int, scale: float, shift: float) -> None:
+    """Add the moments in `spare`, which are in z, to those in scale z + shift."""
+    move_moments(kernel.spare, NODES, scale, shift)
+    for power in range(NODES):
+        kernel.moments[part, power] += kernel.spare[power]
 
-    That of yⁿ is the height there times yⁿ Sₙ, where Sₙ = (1 + k y Sₙ₊₁) / (k + n).
+
+@shared
+def weigh_point(kernel: GammaKernel, radius: float) -> None:
+    """`weigh` for a kernel whose mean is 0, and a stretch that has the lag 0 in its middle."""
+    clear_moments(kernel)
+    kernel.moments[VALUE, 0] = 1.0
+    kernel.moments[BY_MEAN, 1] = -1 / radius
+    weigh_nodes(kernel)
+
+
+@inlined
+def weigh_nodes(kernel: GammaKernel) -> None:
+    """Fill `weights` from `moments`."""
+    for part in range(kernel.parts):
+        for node in range(NODES):
+            total = 0.0
+            for power in range(NODES):
+                total += TO_NODES[node, power] * kernel.moments[part, power]
+            kernel.weights[part, node] = total
+
+
+@shared
+def add_from_pole(
+    kernel: GammaKernel, lag: float, middle: float, radius: float, sign: float
+) -> None:
+    """Add to `moments` those from 0 to a lag, for the stretch with this middle and radius.
+
+    The integral of κ (s / lag)ⁿ is the height at the lag times Sₙ = (1 + k y Sₙ₊₁) / (k + n).
     """
-    weights = kernel.weights
     sums = kernel.series
     k = kernel.shape
     y = lag / kernel.mean
+    hump = log_hump(y)
+    factor = sign * math.exp(k * hump)
     total = 0.0
     by_shape = 0.0
     for n in range(ORDER - 1, -1, -1):
@@ -199,11 +238,9 @@ def weigh_from_pole(kernel: GammaKernel, lag: float, sign: float) -> None:
         total = inverse + inverse * k * y * total
         by_shape = inverse * (y * following - total) + inverse * k * y * by_shape
         sums[VALUE, n] = total
-        sums[BY_SHAPE, n] = by_shape
-    hump = log_hump(y)
-    factor = sign * math.exp(k * hump)
-    for n in range(TERMS):
-        weights[VALUE, n] += factor * sums[VALUE, n]
-        weights[BY_SHAPE, n] += factor * (sums[BY_SHAPE, n] + hump * sums[VALUE, n])
-        weights[BY_MEAN, n] += factor * k / kernel.mean * (y * sums[VALUE, n + 1] - sums[VALUE, n])
-        factor *= y
+        sums[BY_SHAPE, n] = by_shape + hump * total
+        sums[BY_MEAN, n] = k / kernel.mean * (y * following - total)
+    for part in range(kernel.parts):
+        for power in range(NODES):
+            kernel.spare[power] = factor * sums[part, power]
+        add_moments(kernel, part, -lag / radius, middle / radius)

@@ -1,6 +1,5 @@
 """The memory of the two methods. It is declared apart from them, as they import Numba."""
 
-from nddekit.engine.mesh import TERMS
 from nddekit.engine.primitives import Bank, Floats, Ints, sized
 
 from ..memory import CompiledWork
@@ -9,7 +8,7 @@ NOTES = 4  # numbers that the quadrature keeps of an evaluation, besides the int
 
 ORDER = 20  # the terms of a gamma kernel's Taylor series, and so the moments of a cell
 VALUE, BY_SHAPE, BY_MEAN, PARTS = range(4)  # a kernel and its derivatives
-LEAP = TERMS  # the term of a polynomial that stands for the movement of a jump at its start
+NODES = 8  # at which a convolution reads its body in one stretch
 # What is kept of one evaluation of a convolution
 MARCH, STEP, FRACTION, WIDTH, HEAD, SHAPE, MEAN, NEWEST, HORIZON, MASS, KEPT = range(11)
 
@@ -66,29 +65,44 @@ class GammaKernel:
     convergence: float  # the ratio by which the terms of a series must fall
 
     series: Floats = sized(PARTS, ORDER)
-    weights: Floats = sized(PARTS, TERMS + 1)  # of a polynomial's terms
+    weights: Floats = sized(PARTS, NODES)  # of the nodes of a stretch
+    moments: Floats = sized(PARTS, NODES)
+    spare: Floats = sized(NODES)
+
+
+class Body:
+    """What a convolution averages; see `bodies`. An *entry* is one lane of one of its columns."""
+
+    job: int  # of the model's function
+    landmark: int  # the lookup that reads the source at the lag 0, or NO_LOOKUP for x(t)
+    source: int
+    linear: int  # whether g is the source itself
+    columns: int
+    place: Ints = sized("any entries")  # where each entry stands in a row
+
+    z: Bank = sized("x and lookups", "row")
+    values: Floats = sized(NODES, "entries")
+    response: Floats = sized("columns")  # how much g changes as the source changes by its own size
+    spare: Bank = sized(1, "row")
+    leap: Bank = sized(1, "row")
+
+    lam: Floats = sized("sweep entries")
+    lam_z: Bank = sized("x and lookups", "sweep row")
+    lam_leap: Bank = sized(1, "sweep row")
 
 
 class Cells:
-    """The moments of a source's past; see `cells`. An *entry* is one lane of a column."""
+    """The moments of a body's past; see `cells`."""
 
-    landmark: int  # the lookup that reads the source at the lag 0, or NO_LOOKUP for x(t)
-    source: int
-    columns: int
-    place: Ints = sized("any entries")  # where each entry stands in a row
     first: int  # the source's first piece
     march: int  # in which the cells were made
     count: int  # of the pieces that they hold
 
     moments: Floats = sized("cells", "entries", ORDER)
-    peak: Floats = sized("pieces", "columns")  # a bound on the source, up to the end of each piece
+    peak: Floats = sized("pieces", "columns")  # the largest |g|, up to the end of each piece
     lam: Floats = sized("swept cells", "sweep entries", ORDER)
     pending: Ints = sized("swept cells")  # whether a cell has λ to pass on
-
-    polynomial: Bank = sized(TERMS + 1, "row")  # of one piece
-    lam_polynomial: Bank = sized(TERMS + 1, "sweep row")
-    spare: Bank = sized(1, "row")
-    shifted: Floats = sized(ORDER)
+    spare: Floats = sized(ORDER)
 
 
 class Convolution:
@@ -96,7 +110,6 @@ class Convolution:
 
     solve: int  # the address of the solve's work
     lookup: int
-    job: int  # of the model's function, which gives the shape. The next gives the mean
 
     backward: int
     start: float  # the source's time at the lag 0, at the start of the step
@@ -109,7 +122,6 @@ class Convolution:
     sums: Floats = sized("slots", PARTS, "entries and mass")
     shelf: int  # the sums that are being added to
     magnitude: Floats = sized("entries and mass")
-    lam: Floats = sized("sweep entries")
 
     kept: Floats = sized("slots", KEPT)
     slopes: Floats = sized("slots", PARTS, "columns")  # of the result
@@ -117,5 +129,6 @@ class Convolution:
 
 class ConvolutionWork:
     kernel: GammaKernel
+    body: Body
     cells: Cells
     convolution: Convolution
