@@ -9,6 +9,8 @@ from reference import leaf
 from torch import nn
 
 import nddekit as nk
+from nddekit.backends.replay import translation
+from nddekit.backends.tensor.switches import follower
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 RK4 = {"method": "rk4", "dt": 0.1}
@@ -206,7 +208,9 @@ def test_a_corner_does_not_spoil_the_gradient(ramp):
     assert c.grad.item() == approx(2 - math.log(2), abs=1e-5)
 
 
-def test_nor_do_very_many_corners():
+def test_nor_do_very_many_corners(monkeypatch):
+    for module in (follower, translation):
+        monkeypatch.setattr(module, "FLOAT64_CORNERS", 100)
     c = leaf(1.0)
     model = nk.DDE(lambda t, x: x - torch.relu(x - c))
     nk.solve(model, torch.full((1000,), 0.5).double(), [0, 2]).x[-1].mean().backward()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nddekit.engine.resolution import PHASE
 
+from ..tensor.switches.follower import FLOAT64_CORNERS
 from ..tensor.switches.operations import FLAT_POWER
 from . import Refusal
 from . import operations as ops
@@ -126,7 +127,8 @@ class Translation:
             kinds += [kind] * x.places.numel()
         gauges = builder.flat(torch.cat(watched), copy=True) if watched else None
         corners = None
-        if self.adaptive and 0 < sum(x.numel() for x, _ in builder.corners) <= MOST_CORNERS:
+        most = FLOAT64_CORNERS if self.dtype == WIDE else MOST_CORNERS
+        if self.adaptive and 0 < sum(x.numel() for x, _ in builder.corners) <= most:
             sides = [x.reshape(-1) for side in zip(*builder.corners, strict=True) for x in side]
             corners = builder.flat(torch.cat(sides), copy=True)
         # The root of a square has a corner too.

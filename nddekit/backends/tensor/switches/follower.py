@@ -33,6 +33,7 @@ from .throw import Due, Throw
 WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is negative.
 # Steps stop on a field's corners if it has this few. With more, to refine the mesh is much cheaper.
 FEW_CORNERS = 256
+FLOAT64_CORNERS = 4096  # or this few in float64, whose tolerance would take a far finer mesh
 MOST_CORNER_STOPS = 2000  # after which they are let go, since some argument may be mere rounding
 FIRST_LOOK = 8  # the step that is first searched for bumps. So are each double of it, and the last
 BUMP_ROUNDING = 10  # units of the span: a shorter step towards a bump might not move the state
@@ -106,7 +107,8 @@ class Follower:
         reading = Reading(self.function, arguments, {}, corners=True)
         held = self.register.to_hold(reading)
         count = sum(s.level.numel() for key, s in reading.switches.items() if key not in held)
-        if not 0 < count <= FEW_CORNERS:
+        few = FLOAT64_CORNERS if self.w.rows.dtype is torch.float64 else FEW_CORNERS
+        if not 0 < count <= few:
             return False
         self.register.corners = True
         self.active = True
