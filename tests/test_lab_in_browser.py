@@ -40,7 +40,7 @@ def test_a_drag_redraws_the_figure():
                 before = picture.get_attribute("src")
                 drag(page, slider, fraction)
                 expect(picture).not_to_have_attribute("src", before, timeout=PATIENCE)
-        expect(live.locator(".widget-html-content")).to_be_empty()  # errors would show here
+        expect(live.locator(".widget-vbox > .widget-html")).to_be_empty()  # errors would show here
 
 
 def test_the_controls_act_during_training():
@@ -50,7 +50,8 @@ def test_the_controls_act_during_training():
         lab = page.locator(
             ".jp-OutputArea-output", has=page.get_by_role("button", name="Start")
         ).first
-        status, picture = lab.locator(".widget-html-content"), lab.locator("img.widget-image")
+        status = lab.locator(".widget-vbox > .widget-html")
+        picture = lab.locator("img.widget-image")
         delay, rate = lab.locator(".widget-slider").all()
         lab.scroll_into_view_if_needed()
 
@@ -137,7 +138,7 @@ class Lab:
 
     def __init__(self, page):
         self.cell = page.locator(".jp-CodeCell").nth(1)
-        self.status = self.cell.locator(".widget-html-content")
+        self.status = self.cell.locator(".widget-vbox > .widget-html")
         self.press("Reset")
         self.shows("Ready · epoch 0 ")
 
