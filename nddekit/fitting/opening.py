@@ -36,7 +36,8 @@ def interpret(
         copy = Series(history.times, as_array(history.values), history.kind)
         made = KnownHistory(copy, len(states))
     elif callable(history):
-        made = (ShapedHistory if parameters_of(history) else KnownHistory)(history, len(states))
+        kind = ShapedHistory if parameters_of(history) else KnownHistory
+        made = kind(history, len(states), equation.neutral)
     else:
         levels = []
         unnamed = set()

@@ -77,8 +77,9 @@ class ConstantHistory(HistoryRule):
 class KnownHistory(HistoryRule):
     """A series, a solution or a function with nothing to fit. Its samples are kept."""
 
-    def __init__(self, history: object, d: int) -> None:
+    def __init__(self, history: object, d: int, sloped: bool = False) -> None:
         self.history = Portable(history)
+        self.sloped = sloped
         self.d = d
         self.samples: dict[tuple[float, float, float], Past] = {}
 
@@ -87,7 +88,7 @@ class KnownHistory(HistoryRule):
     ) -> Past:
         key = t0, reach, rtol
         if key not in self.samples:
-            self.samples[key] = plain_past(self.history.value, self.d, t0, reach, rtol)
+            self.samples[key] = plain_past(self.history.value, self.d, t0, reach, rtol, self.sloped)
         table, coef, start = self.samples[key]
         value_lane = np.eye(values.shape[1], 1)[None]
         return Past(table, coef[:, :, None, None] * value_lane, start * value_lane)

@@ -15,6 +15,7 @@ from nddekit.models.pieces import Past
 from nddekit.solver.functions import over_times
 from nddekit.solver.history import require_states
 from nddekit.solver.sampling import find_knots, fit_quartics
+from nddekit.solver.corners import with_corners
 
 from .observe import keyword_defaults
 from .pasts import HistoryRule, Portable
@@ -45,7 +46,8 @@ def _trainable(module: nn.Module) -> dict[str, Tensor]:
 class ShapedHistory(HistoryRule):
     """A function of time with K parameters, followed by the solver's own sampler."""
 
-    def __init__(self, history: Callable[..., object], d: int) -> None:
+    def __init__(self, history: Callable[..., object], d: int, sloped: bool = False) -> None:
+        self.sloped = sloped
         if isinstance(history, nn.Module):
             history = copy.deepcopy(history).to("cpu", torch.float64)
         self.history = Portable(history)
@@ -121,6 +123,8 @@ class ShapedHistory(HistoryRule):
             watched = np.concatenate([points, centre + PROBE * steps], axis=1)
         knots, too_rough = self._knots(watched, t0 - reach, t0, 0.1 * rtol)
         sampled = fit_quartics(partial(self._finite_at, points, t0), knots, SMOOTH, rtol)
+        if self.sloped:
+            sampled = with_corners(sampled, rtol)
 
         def with_lanes(x: np.ndarray) -> np.ndarray:
             """(..., B, lanes, d), from the values (..., B, points, d)."""
@@ -146,7 +150,8 @@ class ShapedHistory(HistoryRule):
             points[:1], last, torch.tensor([last], dtype=torch.float64)
         )  # a user's slip is raised
         try:
-            return find_knots(partial(self._finite_at, points, last), first, last, tolerance), []
+            function = partial(self._finite_at, points, last)
+            return find_knots(function, first, last, tolerance, sloped=self.sloped), []
         except ValueError:  # too rough
             if len(points) == 1:
                 return np.array([first, last]), [0]

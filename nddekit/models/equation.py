@@ -17,6 +17,7 @@ from .delays import Delays, find_delays
 from .distributed import Distributed, GammaAverage, UniformAverage
 from .lowering import EVENT, INTEGRAL, JUMP, STAIRCASE, STATE, Lowered, T
 from .model import EquationModel
+from .neutral import Slope
 from .shapes import Shape, entries, flattened, layout, with_entries
 from .tracing import Traced, parts_of, symbol
 from .typeset import as_latex, as_text
@@ -139,6 +140,11 @@ class Equation:
     def distributed(self) -> list[Distributed]:
         """The distributed delays in `rhs`."""
         return [term for part in self.lowered.integrands.values() for term in part.terms]
+
+    @functools.cached_property
+    def neutral(self) -> bool:
+        """Whether `rhs` reads a slope."""
+        return bool(parts_of(self.rhs, Slope))
 
     @functools.cached_property
     def kernel_shapes(self) -> tuple[str, ...]:

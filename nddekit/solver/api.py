@@ -157,7 +157,13 @@ def solve(
                 span = restart_time(history, span[0]), span[1]
             if x0 is not None or labels_of(history):
                 history, x0 = (in_order_of(model.equation.states, x) for x in (history, x0))
-            past = History(plain_state(history), span[0], history_rtol, dt is None)
+            past = History(
+                plain_state(history),
+                span[0],
+                history_rtol,
+                dt is None,
+                sloped=model.equation.neutral,
+            )
             run = EquationRun(model, past, x0, inputs, span, chosen, stops, lenient)
             return Solution(backprop_equation(run, times) if backprop else run, times)
 

@@ -85,8 +85,7 @@ class EquationRun(Run):
             varying = [j for j in equation.lowered.lookups if j.varying and j.source == STATE]
             if varying or equation.distributed:
                 return math.inf
-        neutral = any(equation.compiled.wiring.neutral)
-        least = SLOPE_REACH * (self.span[1] - self.span[0]) if neutral else 0.0
+        least = SLOPE_REACH * (self.span[1] - self.span[0]) if equation.neutral else 0.0
         if equation.lag_columns is not None and self.stacked.ndim == 1:  # which is far quicker
             lags = map(self.stacked.item, equation.lag_columns)
             return max([least, *filter(math.isfinite, lags)])

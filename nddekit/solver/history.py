@@ -16,11 +16,17 @@ from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
 from nddekit.models.series import FrozenSeries, Series
 
+from .corners import least_change, with_corners
 from .functions import OverTimes, over_times
 from .landmarks import near_landmarks
-from .moving_jumps import EARLIER_JUMPS, with_shifts, without_gradient
+from .moving_jumps import EARLIER_JUMPS, refusing_corners, with_shifts, without_gradient
 from .run import Run
-from .sampling import Function, find_knots, fit_quartics, follow_gradient
+from .sampling import (
+    Function,
+    find_knots,
+    fit_quartics,
+    follow_gradient,
+)
 from .solution import Solution
 from .taped.fingerprint import Fingerprint, fingerprint
 from .taped.recording import taped_past
@@ -49,7 +55,7 @@ class History:
     """A history as it was when the solve began. `past` gives as much of it as is needed.
 
     A function or an earlier solution is sampled only as far back as is asked for, and what has
-    been sampled is never read again.
+    been sampled is never read again. If `sloped`, a neutral term reads its slope.
     """
 
     def __init__(
@@ -59,7 +65,9 @@ class History:
         rtol: float,
         adaptive: bool = True,
         device: Tensor | str = "cpu",
+        sloped: bool = False,
     ) -> None:
+        self.sloped = sloped
         self.t0 = t0
         self.rtol = rtol
         self.adaptive = adaptive
@@ -82,6 +90,8 @@ class History:
         """The history on [t0 - reach, t0] at least. Constant numbers come as NumPy arrays."""
         if self.sampled is None or reach > self.reach:
             self.sampled = self._sample(reach)
+            if self.sloped and not isinstance(self.source, FrozenSeries):
+                self.sampled = with_corners(self.sampled, self.rtol)
             self.reach = reach
         return self.sampled
 
@@ -134,7 +144,10 @@ class History:
         reach = max(reach, 10 * MARGIN * abs(end), TINY)
         if self.mark is None:
             return self._scan(source(), end, reach)
-        past = taped_past(self.mark, source, end - reach, end, FUNCTION_RTOL * self.rtol)
+        bound = FUNCTION_RTOL * self.rtol
+        past = taped_past(self.mark, source, end - reach, end, bound)
+        if past and self.sloped:
+            past = taped_past(self.mark, source, end - reach, end, bound * least_change(past))
         if past:
             past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
             if not self.adaptive:  # fixed steps stop only on its jumps and corners
@@ -144,7 +157,7 @@ class History:
             return self._scan(source(), end, reach)
         # A scan costs many small solves, so it is kept, and made to serve the delays nearby too.
         numbers = np.array(self.mark.numbers, float).tobytes()
-        key = self.mark.structure, numbers, end, self.rtol
+        key = self.mark.structure, numbers, end, self.rtol, self.sloped
         rung = _rung(reach)
         past = _recall(_scans, (key, "rung", rung), lambda: self._scan_beyond(source(), rung))
         return past or _recall(_scans, (key, reach), lambda: self._scan(source(), end, reach))
@@ -162,12 +175,15 @@ class History:
 
     def _scan(self, function: OverTimes, end: float, reach: float, density: float = 1.0) -> Past:
         hints = near_landmarks(function.watchable, end - reach, end)
-        knots = find_knots(function, end - reach, end, FUNCTION_RTOL * self.rtol, hints, density)
+        bound = FUNCTION_RTOL * self.rtol
+        knots = find_knots(function, end - reach, end, bound, hints, density, self.sloped)
         past = fit_quartics(function, knots, SMOOTH, self.rtol)
         if past.coef.requires_grad:
             knots, level = follow_gradient(function, knots, self.rtol)
             past = fit_quartics(function, knots, level if self.adaptive else SMOOTH, self.rtol)
         past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
+        if self.sloped:
+            past = refusing_corners(function.watchable, past, self.rtol)
         past = with_shifts(function.watchable, past)
         return past.jumping_to(function(torch.tensor([end], dtype=torch.float64))[0])
 
@@ -340,10 +356,12 @@ def undefined_part(past: Past) -> str:
     return f"The history is NaN or infinite between t = {first:.6g} and {last:.6g}."
 
 
-def plain_past(history: Any, d: int, t0: float, reach: float, rtol: float) -> Past:
+def plain_past(
+    history: Any, d: int, t0: float, reach: float, rtol: float, sloped: bool = False
+) -> Past:
     """One history of an equation with d states, as new NumPy arrays for a `Simulator`."""
     with torch.no_grad():
-        table, coef, start = History(history, t0, rtol).past(reach)
+        table, coef, start = History(history, t0, rtol, sloped=sloped).past(reach)
     if callable(history) or start.shape != (1,):
         require_states(start.shape, d)
     start = as_array(finite(start, "The history"))

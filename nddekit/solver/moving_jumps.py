@@ -16,7 +16,8 @@ from nddekit.backends.tensor.switches.reading import Key, Reading, Switch
 from nddekit.engine.mesh import DETAIL, LEFT, LEVEL, MOVING, SHIFT, SMOOTH
 from nddekit.models.pieces import Past
 
-from .sampling import SLIVER, Function
+from .corners import corners_of
+from .sampling import CORNER, SLIVER, Function
 
 EARLIER_JUMPS = (
     "A gradient cannot pass back into an earlier solution that has doses, events or neutral terms "
@@ -29,7 +30,13 @@ _MOVING_JUMP = (
     "and no doses, events, neutral or distributed terms. Otherwise smooth the jump, as with a "
     "sigmoid, or detach its time."
 )
+_MOVING_CORNER = (
+    "The history has a corner near t = {:.6g}, at a time that depends on a tensor that needs a "
+    "gradient, and a neutral term reads its slope. Round the corner off, as with a softplus, or "
+    "detach its time."
+)
 BESIDE = 100 * SLIVER  # of the history's length: how far to each side of a jump to look
+BESIDE_CORNER = 100 * CORNER
 
 
 def with_shifts(at: Function, past: Past) -> Past:
@@ -55,6 +62,19 @@ def with_shifts(at: Function, past: Past) -> Past:
     return past
 
 
+def refusing_corners(at: Function, past: Past, rtol: float) -> Past:
+    """The same past, for a neutral term. Its gradient would leave out the shift of a corner."""
+    if not getattr(past.coef, "requires_grad", False):
+        return past
+    margin = BESIDE_CORNER * (past.table[-1, LEFT] - past.table[0, LEFT])
+    for time in past.table[corners_of(past, rtol), LEFT]:
+        crossing = _crossing(at, (time - margin, time + margin), corners=True)
+        if learned := [g for _, _, g in crossing if g.requires_grad]:
+            message = _MOVING_CORNER.format(time)
+            return past._replace(coef=without_gradient(past.coef, message, *learned))
+    return past
+
+
 def refusing_shifts(past: Past) -> Past:
     """The same past, for a solve that would leave out the gradient of its shifts."""
     times = past.table[past.table[:, DETAIL] == MOVING, LEFT]
@@ -63,18 +83,22 @@ def refusing_shifts(past: Past) -> Past:
     return past._replace(coef=without_gradient(past.coef, _MOVING_JUMP.format(times[0])))
 
 
-def _switches(at: Function, s: Tensor) -> dict[Key, Switch]:
+def _switches(at: Function, s: Tensor, corners: bool = False) -> dict[Key, Switch]:
     """The switches that the function passes through at the time s."""
     switches = Reading(at, [s], {}).switches
-    return {key: switch for key, switch in switches.items() if not switch.form.corner}
+    return {key: switch for key, switch in switches.items() if corners or not switch.form.corner}
 
 
-def _crossing(at: Function, sides: tuple[float, float]) -> list[tuple[Key, int, Tensor]]:
+def _crossing(
+    at: Function, sides: tuple[float, float], corners: bool = False
+) -> list[tuple[Key, int, Tensor]]:
     """Each entry that is thrown between two times, with the sum of its arguments at the two.
 
     The sum also serves an argument that is flat on one side, as in relu(g) > 0.
     """
-    before, after = (_switches(at, torch.tensor(side, dtype=torch.float64)) for side in sides)
+    before, after = (
+        _switches(at, torch.tensor(side, dtype=torch.float64), corners) for side in sides
+    )
     found = []
     for key in before.keys() & after.keys():
         a, b = before[key].form, after[key].form

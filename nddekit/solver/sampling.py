@@ -31,6 +31,7 @@ FLOAT32_TOLERANCE = 1e-5  # the best that a function can do if it works in float
 ROUNDING_UNITS = 20  # how far rounding alone may put a quartic from the function
 JUMP_UNITS = 100  # and how far two quartics must be apart to make a jump
 SLIVER = 1e-11  # of the whole stretch: how closely a jump is located
+CORNER = 1e-7  # of it: a piece this narrow has been split for the sake of a corner
 MARGIN_SHARE = 1e-3  # of its range on a piece: more than a quartic can move in the margin
 TIME_ROUNDING = 1e-15  # of a time
 NEGLIGIBLE = 1e-3  # of the largest derivative in a parameter: a smaller one needs no more digits
@@ -53,14 +54,20 @@ def find_knots(
     tolerance: float,
     hints: np.ndarray = NO_TIMES,
     density: float = 1.0,
+    sloped: bool = False,
 ) -> np.ndarray:
     """Knots from first to last, between which quartics match the function to the tolerance.
 
     There is a knot at each jump, and at each end of a stretch where the function is undefined.
     `hints` are further times to scan, in order, and `density` multiplies the number of the others.
+    If `sloped`, the quartics match its slope too where that can be done, and corners get a knot.
     """
     scan = _Scan(function, first, last, hints, int(density * SCAN_POINTS))
-    for bound in (tolerance, max(tolerance, FLOAT32_TOLERANCE)):
+    tries = [(tolerance, False), (max(tolerance, FLOAT32_TOLERANCE), False)]
+    if sloped:
+        tries.insert(0, (tolerance, True))
+    for bound, with_slope in tries:
+        scan.sloped = with_slope
         knots = _bisect(scan, np.linspace(first, last, FIRST_PIECES + 1), bound)
         while len(knots) <= MAX_PIECES and len(missed := scan.missed_by(knots, bound)):
             knots = _bisect(scan, np.union1d(knots, missed), bound)
@@ -197,6 +204,8 @@ def _grid(count: int) -> np.ndarray:
 class _Scan:
     """A function's values on a fine grid. They set its scale, and they find its bumps."""
 
+    sloped = False  # whether a tolerance is a share of what a piece changes by, and not of its size
+
     @torch.no_grad()
     def __init__(
         self, function: Function, first: float, last: float, hints: np.ndarray, count: int
@@ -215,6 +224,9 @@ class _Scan:
             raise ValueError(_TOO_ROUGH)
         sizes = np.where(np.isfinite(self.values), abs(self.values), 0)
         self.scale = (self.times[1:] - self.times[:-1]) @ sizes[1:] / (last - first)
+        changes = np.nan_to_num(abs(np.diff(self.values, axis=0)), posinf=0)
+        self.slope = changes.sum(0) / (last - first)
+        self.corner = CORNER * (last - first)
         # A piece this narrow is not split. If a quartic still misses, the function jumps in it.
         self.sliver = max(SLIVER * (last - first), 10 * TIME_ROUNDING * max(abs(first), abs(last)))
 
@@ -249,6 +261,8 @@ class _Scan:
         rounding = ROUNDING_UNITS * self.eps * size
         steepness = np.ptp(values, axis=1) / (right - left)[:, None]
         rounded_times = TIME_ROUNDING * abs(left)[:, None] * steepness
+        if self.sloped:
+            size = np.minimum(size, np.maximum(steepness, self.slope) * (right - left)[:, None])
         return tolerance * size + rounding + rounded_times
 
     @np.errstate(all="ignore")
@@ -260,7 +274,9 @@ class _Scan:
         bounds[[0, -1]] = 0, len(self.times)
         counts = bounds[1:] - bounds[:-1]  # of the scan's times in each piece
         theta = (self.times - left.repeat(counts)) / (right - left).repeat(counts)
-        terms = (QUARTIC @ values).swapaxes(0, 1).repeat(counts, 1)
+        terms = QUARTIC @ (values - values[:, :1])
+        terms[:, 0] += values[:, 0]
+        terms = terms.swapaxes(0, 1).repeat(counts, 1)
         # Between its test points a quartic may be a few times worse with nothing amiss.
         allowed = (10 * self.allowed(values, left, right, tolerance)).repeat(counts, 0)
         excess = np.fmax.reduce(abs(polynomial(terms, theta[:, None]) - self.values) - allowed, 1)
@@ -287,6 +303,7 @@ def _bisect(scan: _Scan, knots: np.ndarray, tolerance: float) -> np.ndarray:
 def _split(scan: _Scan, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray, list[float]]:
     left, right = knots[:-1], knots[1:]
     jumps: list[float] = []
+    halved = 0  # how many pieces the present ones are the halves of
     while 0 < len(left) <= MAX_PIECES:
         # The points stop short of a piece's ends. Two more look for a jump in those margins.
         edge = np.minimum(scan.sliver / (right - left), POINTS[0])[:, None]
@@ -294,7 +311,7 @@ def _split(scan: _Scan, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray
         values = wider[:, 1:-1]
         finite = np.isfinite(values)
         on_edge = (finite.any(1) & ~finite.all(1)).any(1)
-        misfit = abs(MISFIT @ values).max(1)
+        misfit = abs(MISFIT @ (values - values[:, :1])).max(1)  # exact for a constant
         in_margins = abs(wider[:, [0, -1]] - wider[:, [1, -2]]).max(1)
         misfit = np.fmax(misfit, in_margins - MARGIN_SHARE * np.ptp(values, axis=1))
         bad = (misfit > scan.allowed(values, left, right, tolerance)).any(1) | on_edge
@@ -302,7 +319,11 @@ def _split(scan: _Scan, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray
         narrow = right - left < scan.sliver
         jumps.extend(middle[bad & narrow & ~on_edge])
         jumps.extend([*left[narrow & on_edge], *right[narrow & on_edge]])
+        if scan.sloped and halved:  # halving stops on a corner only when rounding hides it
+            hidden = ~(bad[:halved] | bad[halved:]) & (right - left < scan.corner)[:halved]
+            jumps.extend(right[:halved][hidden])
         split = bad & ~narrow
+        halved = split.sum()
         knots = np.append(knots, middle[split])
         left, right = np.append(left[split], middle[split]), np.append(middle[split], right[split])
     return np.sort(knots), jumps
