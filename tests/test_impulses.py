@@ -9,6 +9,7 @@ import sympy
 import torch
 from pytest import approx
 from reference import leaf
+from scipy.integrate import quad
 
 import nddekit as nk
 
@@ -326,3 +327,50 @@ def test_a_forecast_keeps_the_doses_from_before_its_own():
         result.predict([13], inputs={"dose": nk.Series([5, 20], [1, 1])})
     with pytest.raises(ValueError, match="write out its right-hand side"):
         nk.fit(bolus(), t, data, inputs=doses, observe=lambda t, C: C(t).diff(t))
+
+
+@nk.equation
+def neutral(t, x, c=0.4, tau=0.93):
+    return -x(t) + c * x(t - tau).diff(t)
+
+
+KNOTS = np.linspace(-1.3, 0, 21)
+HEIGHTS = np.cos(7 * KNOTS)
+SLOPES = np.diff(HEIGHTS) / np.diff(KNOTS)
+SLOPED = {  # a history, and its slope
+    "ramp": (lambda s: np.maximum(s + 0.4, 0), lambda s: 1.0 * (s > -0.4)),
+    "raised": (lambda s: 1000 + abs(s + 0.4), lambda s: np.sign(s + 0.4)),
+    "slight": (
+        lambda s: np.sin(s) + abs(s + 0.4) / 1000,
+        lambda s: np.cos(s) + np.sign(s + 0.4) / 1000,
+    ),
+    "lines": (lambda s: np.interp(s, KNOTS, HEIGHTS), lambda s: SLOPES[KNOTS.searchsorted(s) - 1]),
+    "ripple": (lambda s: 1 + np.sin(200 * s) / 1000, lambda s: np.cos(200 * s) / 5),
+}
+
+
+@pytest.mark.parametrize("taped", [True, False])
+@pytest.mark.parametrize("name", SLOPED)
+def test_a_neutral_terms_delay_has_its_gradient_from_any_history_function(name, taped):
+    history, slope = SLOPED[name]
+    model = neutral()
+    given = history if taped else lambda s: history(np.array(s.tolist()))
+    nk.solve(model, given, [0, 0.9]).x[-1].backward()
+    corners = [s for s in [*KNOTS, -0.4] if -0.93 < s < -0.03]
+    by_c = quad(lambda s: math.exp(s + 0.03) * slope(s), -0.93, -0.03, points=corners, limit=200)[0]
+    by_tau = 0.4 * (by_c + math.exp(-0.9) * slope(-0.93) - slope(-0.03))  # by parts
+    assert [model.c.grad, model.tau.grad] == approx([by_c, by_tau], rel=2e-5)
+
+
+def test_a_learned_corner_under_a_neutral_term():
+    a = leaf(0.4)
+    nk.solve(neutral(), lambda s: a * torch.relu(s + 0.4), [0, 0.9]).x[-1].backward()
+    assert a.grad.item() == approx(0.4 * math.exp(-0.9) + 0.4 * (1 - math.exp(-0.37)))
+    with pytest.raises(NotImplementedError, match=r"corner near t = -0\.4"):
+        nk.solve(neutral(), lambda s: torch.relu(s + a), [0, 0.9]).x[-1].backward()
+
+
+@pytest.mark.parametrize("c", [0.88, 0.93])
+def test_a_neutral_term_with_no_delay_reaches_the_end(c):
+    x = nk.solve(neutral(c=c, tau=0.0), lambda s: abs(s + 0.4), [0, 0.2, 3], rtol=8.5e-4).x
+    assert x[1:, 0].tolist() == approx(0.4 * np.exp(np.array([0.2, 3]) / (c - 1)), abs=2e-3)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 FIRST_STEP = 1 / 50  # of the span
 SAFETY = 0.9  # aim a little under the tolerance, so that few steps are rejected
 MOST_GROWTH = 5.0
+NEUTRAL_GROWTH = 2.0  # of a step that reads its own slope, first guessed from the step before
 MOST_SHRINKAGE = 0.2
 LAYER_SHRINKAGE = 1e-3
 LEAST_ERROR = 1e-30  # stands in for an error of 0
@@ -157,7 +158,8 @@ def lengthen(w: Work, n: int, error: float) -> None:
     resolve(w.mesh, math.inf if control.trusting or control.cut_short else taken)
     control.trusting = 0
     ideal = taken * ideal_factor(w, error)
-    h = min(ideal, MOST_GROWTH * taken)
+    growth = NEUTRAL_GROWTH if w.lookups.any_neutral and w.mesh.overlaps[n] else MOST_GROWTH
+    h = min(ideal, growth * taken)
     if control.cut_short and h > taken:  # the step says little, since it could have been longer
         h = max(h, control.h)
     w.mesh.detail[n] = max(ideal, h)
@@ -182,7 +184,9 @@ def shorten(w: Work, n: int, error: float) -> None:
     # After a breakpoint, a stiff equation often reads a thin layer. Its crowding says how thin.
     layer = w.mesh.implicit[n] and w.mesh.rough[n] and w.step.misfit < error < math.inf
     control.h = tried * max(factor, LAYER_SHRINKAGE if layer else MOST_SHRINKAGE)
-    if control.h >= shortest_step(w):
+    # `plan_end` would stretch a step that ends this near to its limit back to the same length.
+    stuck = control.cut_short and (1 + ADAPTIVE_STRETCH) * control.h + w.mesh.resolution >= tried
+    if control.h >= shortest_step(w) and not stuck:
         return
     if cross_blindly(w) or allow_for_rounding(w):
         control.h = FRESH_START * w.mesh.resolution

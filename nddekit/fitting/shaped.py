@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from nddekit.arrays import as_array, as_tensor
 from nddekit.engine.mesh import EARLIEST, LEVEL, SMOOTH
 from nddekit.models.pieces import Past
+from nddekit.solver.corners import with_corners
 from nddekit.solver.functions import over_times
 from nddekit.solver.history import require_states
 from nddekit.solver.sampling import find_knots, fit_quartics
-from nddekit.solver.corners import with_corners
 
 from .observe import keyword_defaults
 from .pasts import HistoryRule, Portable

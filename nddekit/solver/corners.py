@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from nddekit.arrays import as_array
-from nddekit.engine.mesh import LEVEL, TERMS, WIDTH
+from nddekit.engine.mesh import LEVEL, WIDTH
 from nddekit.models.pieces import Past
 
 from .sampling import JUMP_UNITS
 
 SLACK = 10  # times rtol: the tolerance of the slope
-POWERS = {1: 1.0, 2: 0.6, 3: 0.3}  # of that, for each derivative. Quartics follow the higher worse
+POWERS = {1: 1.0, 2: 0.7, 3: 0.35}  # of that, for each derivative. Quartics follow the higher worse
 ROUNDING_GROWTH = 10  # with each further derivative, beyond that from the pieces' widths
 
 
@@ -25,7 +25,7 @@ def corners_of(past: Past, rtol: float, order: int = 1) -> np.ndarray:
     """The pieces at whose start the derivative of this order jumps."""
     terms = as_array(past.coef).reshape(*past.coef.shape[:2], -1)
     width = past.table[:-1, WIDTH, None]
-    factors = np.array([math.perm(power, order) for power in range(TERMS)])
+    factors = np.array([math.perm(power, order) for power in range(terms.shape[1])])
     starts = factors[order] * terms[:, order] / width**order
     ends = factors @ terms / width**order
     mean = np.nansum(abs(ends) * width, 0) / width.sum()
@@ -39,7 +39,7 @@ def corners_of(past: Past, rtol: float, order: int = 1) -> np.ndarray:
 def with_corners(past: Past, rtol: float) -> Past:
     """The same past, with a breakpoint wherever one of its derivatives jumps."""
     table = past.table.copy()
-    for order in POWERS:
+    for order in range(1, min(past.coef.shape[1], 1 + len(POWERS))):
         corners = corners_of(past, rtol, order)
         table[corners, LEVEL] = np.minimum(table[corners, LEVEL], order)
     return past._replace(table=table)

@@ -197,7 +197,7 @@ class History:
             return run.past(reach).tensors()
         length = min(max(reach, LEAST_REACH * solved), solved)
         rung = min(_rung(length), solved)
-        key = self.t0, rung, self.rtol, self.adaptive, torch.is_grad_enabled()
+        key = self.t0, rung, self.rtol, self.adaptive, self.sloped, torch.is_grad_enabled()
         past = _recall(earlier.as_history, key, lambda: self._resample_for_reuse(earlier, rung))
         past = past or self._resample(earlier, length)
         if reach < solved:
@@ -229,7 +229,7 @@ class History:
             knots = np.concatenate([[far], mesh[inside], [self.t0]])
             breakpoints = mesh[rough]
         else:
-            knots = find_knots(earlier, far, self.t0, BATCH_RTOL * rtol)
+            knots = find_knots(earlier, far, self.t0, BATCH_RTOL * rtol, sloped=self.sloped)
         level = SMOOTH
         if not options.dt:
             knots, level = follow_gradient(_on_its_own(earlier), knots, rtol)
