@@ -14,7 +14,7 @@ import numpy as np
 import symengine
 import torch
 from chspy import Anchor
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, interp1d, make_interp_spline
 
 import nddekit as nk
 
@@ -176,11 +176,28 @@ def solution(case: Case, peer: Jitcdde) -> Forms:
     return Forms([lambda _: earlier], lambda _: anchors(peer.tolerance), exact)
 
 
+def tables(case: Case, peer: Jitcdde) -> Forms:
+    """Interpolants of the samples, bare and inside new functions. The peer samples the function."""
+    times, values = samples(case)
+    spline = CubicSpline(times, values)
+    bare = spline, make_interp_spline(times, values), interp1d(times, values, axis=0)
+    forms = [lambda _, form=form: form for form in bare]
+    columns = [*values.T]
+    inside = [
+        lambda size: lambda s: size * spline(s),
+        lambda size: lambda s: [size * np.interp(s, times, column) for column in columns],
+    ]
+    return Forms([*forms, *inside], functions(case, peer).theirs)
+
+
 def scanned(case: Case, peer: Jitcdde) -> Forms:
-    """What has no tape: a SciPy spline, and a function of one time behind a wrapper in C."""
-    spline = CubicSpline(*samples(case))
-    function = functions(case, peer).theirs
-    return Forms([lambda _: spline, lambda size: functools.lru_cache(0)(function(size))], function)
+    """What has no tape, being behind a wrapper in C: a function of many times, and one of one."""
+    one_time, many_times = rippling(case)[:2]
+    forms = [
+        lambda size, make=make: functools.lru_cache(0)(make(RIPPLE * size))
+        for make in (many_times, one_time)
+    ]
+    return Forms(forms, functions(case, peer).theirs)
 
 
 KINDS = {
@@ -191,6 +208,7 @@ KINDS = {
     "an earlier solution": solution,
     "a `Series` of new values, with its making": new_series,
     "a new earlier solution, with its solve": new_solution,
+    "a SciPy interpolant or `np.interp`": tables,
     "a function that must be scanned": scanned,
 }
 

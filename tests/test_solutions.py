@@ -119,3 +119,28 @@ def test_a_gradient_passes_back_through_many_continuations():
         solution = nk.solve(model, solution, [k / 100, (k + 1) / 100])
     solution.x[-1].backward()
     assert [solution.x[-1].item(), model.b.grad.item()] == approx([-0.375, 1.25])
+
+
+def test_the_steps_of_a_chain_with_gradients_do_not_multiply():
+    model = nk.systems.logistic(r=1.5, tau=1.2345)
+    solution = 2.0
+    for day in range(100):
+        solution = nk.solve(model, solution, [day, day + 1])
+    assert solution.steps < 30
+
+
+def test_a_gradient_passes_back_into_a_solution_at_rest(basic):
+    """Its steps are long, but its derivative in b is (1 - cos 40t) / 40."""
+    model = nk.equation(lambda t, x, b=0.0: b * np.sin(40 * t))()
+    earlier = nk.solve(model, 0.0, [0, 3])
+    later = nk.solve(basic(), earlier, [2.5, 3.5])
+    assert later.x[0].item() == 0
+    later.x[-1].backward()
+    expected = (np.sin(100) - np.sin(60)) / 1600 - np.cos(100) / 40
+    assert model.b.grad.item() == approx(expected, rel=1e-4)
+
+
+def test_a_continuation_takes_its_own_earlier_steps_and_not_those_of_the_last_solve(basic):
+    solutions = [nk.solve(basic(), height, [0, 1]) for height in (1.0, 2.0, 3.0)]
+    ends = [nk.solve(basic(), earlier, [1, 2]).x[-1].item() for earlier in solutions[::-1]]
+    assert ends == approx([-1.5, -1, -0.5])

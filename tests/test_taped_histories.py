@@ -6,7 +6,6 @@ import functools
 import gc
 import math
 import types
-import warnings
 import weakref
 
 import numpy as np
@@ -14,6 +13,7 @@ import pytest
 import torch
 from pytest import approx
 from reference import leaf
+from scipy import integrate, interpolate
 
 import nddekit as nk
 from nddekit.models.pieces import evaluate
@@ -146,35 +146,6 @@ def test_what_a_tape_would_get_wrong_is_scanned():
     assert area(aliased).item() == approx(0.5)
 
 
-def test_one_scan_serves_delays_that_are_close(scans):
-    def table(s):
-        return np.interp(s, [-9, 0], [-9.0, 0.0])
-
-    for tau in 1.01, 1.1, 1.05:
-        assert area(table, tau).item() == approx(-(tau**2) / 2)
-    assert len(scans) == 1
-
-
-@pytest.mark.parametrize(
-    "beyond",
-    [
-        lambda s: np.log(-1 - abs(s)),
-        lambda s: [1.0][len(s)],
-        lambda s: 1e30 + 0 * s,
-        lambda s: np.sin(1e9 * s),
-    ],
-)
-def test_a_function_may_misbehave_just_past_the_delay(beyond, scans):
-    def history(s):
-        x = np.arctan(9 * np.asarray(s.tolist()))
-        return x if min(s) > -1.02 else np.where(s > -1.02, x, beyond(s))
-
-    expected = math.log(1 + 9.09**2) / 18 - 1.01 * math.atan(9.09)
-    with warnings.catch_warnings(action="error"):
-        assert area(history, 1.01).item() == approx(expected, rel=1e-7)
-    assert scans[-1] == (-1.01, 0)
-
-
 def test_a_series_that_is_changed_in_place_is_read_afresh():
     series = nk.Series([-1, 0], [1.0, 1.0])
     first = nk.solve(nk.systems.decay(a=0.0, b=1.0, tau=1.0), series, [0, 0.5], x0=0.0)
@@ -303,3 +274,62 @@ def test_a_past_that_is_handed_out_is_not_the_one_that_is_kept():
 
     histories.plain_past(history, 1, 0.0, 1.0, 1e-7).table[:] = np.nan
     assert area(history).item() == approx(math.log(2) / 2 - math.pi / 4)
+
+
+KNOTS = np.array([-1.3, -0.9, -0.61, -0.6001, -0.6, -0.5999, -0.2, 0.0])
+HEIGHTS = np.array([1.0, 0.5, 1.0, 1.0, 1.4, 1.0, 2.0, 1.5])
+INTERPOLANTS = [
+    interpolate.CubicSpline,
+    interpolate.PchipInterpolator,
+    interpolate.make_interp_spline,
+    interpolate.InterpolatedUnivariateSpline,
+    lambda x, y: interpolate.PPoly([y[1:], y[:-1]], x),
+    lambda x, y: interpolate.interp1d(x[2:], y[2:], bounds_error=False, fill_value=3.0),
+    *(functools.partial(interpolate.interp1d, kind=kind) for kind in ("previous", "quadratic")),
+    lambda x, y: functools.partial(np.interp, xp=x[2:], fp=y[2:], left=3.0),
+    lambda x, y: lambda s: np.interp(s, x, y),
+]
+
+
+@pytest.mark.parametrize("make", INTERPOLANTS)
+def test_a_table_is_read_piece_by_piece_and_afresh(make, scans):
+    for heights in HEIGHTS, HEIGHTS[::-1]:
+        table = make(KNOTS, heights)
+        for history, shift in (table, 0), (lambda s, f=table: s * f(s - 0.05) / 2 + f(s), 0.05):
+            points = np.append(KNOTS[1:-1], KNOTS[1:-1] + shift)
+            expected, _ = integrate.quad(history, -1, 0, points=points, limit=200)
+            found = area(history)
+            assert found.item() == approx(expected, rel=1e-9)
+    assert not scans
+
+
+def test_the_jumps_of_a_table_reach_the_gradient_of_the_delay(scans):
+    model = nk.systems.decay(a=0.0, b=1.0, tau=1.0)
+    stairs = interpolate.interp1d([-2, -0.7, 0], [1.0, 4.0, 4.0], "previous")
+    nk.solve(model, stairs, [0, 0.5]).x[-1].backward()
+    assert model.tau.grad.item() == approx(1 - 4)
+    assert not scans
+
+
+def test_tables_of_several_states_that_change_in_place(scans):
+    times = np.linspace(-1, 0, 2001)
+    first, second = 1 + times, np.ones(2001)
+    across = interpolate.interp1d([-1, 0], [[0.0, 1.0], [1.0, 1.0]], copy=False)
+    model = nk.equation(lambda t, x, y: (x(t - 1), y(t - 1)))()
+
+    def listed(s):
+        return [np.interp(s, times, first), np.interp(s, times, second)]
+
+    for height in 1.0, 3.0:
+        second[:] = across.y[1] = height
+        for history in listed, across:
+            assert nk.solve(model, history, [0, 1], x0=0.0).x[-1].tolist() == approx([0.5, height])
+    assert not scans
+
+
+def test_what_is_no_polynomial_of_its_tables_is_scanned(scans):
+    line = interpolate.interp1d([-2, 0], [-2.0, 0.0])
+    wave = interpolate.PPoly([[1.0], [0.0]], [0, 0.25], "periodic")
+    areas = [area(f).item() for f in (lambda s: np.exp(line(s)), lambda s: line(2 * s), wave)]
+    assert areas == approx([1 - 1 / math.e, -1, 0.125])
+    assert len(scans) == 3

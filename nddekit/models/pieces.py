@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from nddekit.engine.problem import Array
 # Every other one defines a quartic, and those between can test it.
 POINTS = 0.5 - 0.499995 * np.cos(np.linspace(0, np.pi, 9))
 QUARTIC = np.linalg.inv(np.vander(POINTS[::2], increasing=True))  # from values to coefficients
+SPREAD = np.stack([np.ones(TERMS), POINTS[::2]])  # from a piece's left and width to their times
 
 
 def tabulate(
@@ -148,10 +149,19 @@ class Past(NamedTuple):
         return Past(self.table, coef.expand(-1, -1, *shape), self.start.expand(shape))
 
     def then(self, later: "Past") -> "Past":
-        """This past of tensors, followed by one that begins where it ends."""
-        earlier = self.spread_to(later.start.shape).coef.to(later.coef)
-        missing = earlier.new_zeros(len(earlier), TERMS - earlier.shape[1], *earlier.shape[2:])
-        coef = torch.cat([torch.cat([earlier, missing], 1), later.coef])
-        table = np.vstack([self.table[:-1], later.table])
-        table[len(earlier), LEVEL] = self.table[-1, LEVEL]
-        return Past(table, coef, later.start)
+        """This past, followed by one that begins where it ends."""
+        table = np.concatenate([self.table[:-1], later.table])
+        count, terms, *shape = self.coef.shape
+        table[count, LEVEL] = self.table[-1, LEVEL]
+        coef: Any
+        if type(self.coef) is type(later.coef) is np.ndarray and (*shape,) == later.start.shape:
+            coef = np.zeros((len(table) - 1, TERMS, *shape))
+            coef[:count, :terms] = self.coef
+            coef[count:] = later.coef
+            return Past(table, coef, later.start)
+        later = later.tensors()
+        earlier = self.tensors().spread_to(later.start.shape).coef.to(later.coef)
+        if terms < TERMS:
+            missing = earlier.new_zeros(count, TERMS - terms, *earlier.shape[2:])
+            earlier = torch.cat([earlier, missing], 1)
+        return Past(table, torch.cat([earlier, later.coef]), later.start)

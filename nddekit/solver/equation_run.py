@@ -301,9 +301,18 @@ class EquationRun(Run):
             self.kept = self._batch().steps(0)
         return self.kept
 
+    def plain_steps(self) -> Steps | None:
+        assert self.report is not None
+        if self.shape or self.device or self.report.item(jobs.STATUS):
+            return None
+        return None if len(self._steps().jumps) else self.kept
+
+    def swept(self, times: np.ndarray, pushes: np.ndarray) -> Steps:
+        return self._batch().steps(0, times, pushes)
+
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         steps = self._steps()
-        return np.append(steps.table[:, LEFT], steps.end), np.append(steps.rough > 0, False)
+        return np.append(steps.table[:-1, LEFT], steps.end), np.append(steps.rough[:-1] > 0, False)
 
     def costate(self, times: np.ndarray, cotangents: Tensor, member: int = 0) -> Tensor:
         self.kept = self._batch().steps(member, times, self._pushes(cotangents))

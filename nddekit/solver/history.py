@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,11 @@ from nddekit.models.series import FrozenSeries, Series
 
 from .corners import least_change, with_corners
 from .functions import OverTimes, over_times
+from .handover import handed_over
 from .landmarks import near_landmarks
 from .moving_jumps import EARLIER_JUMPS, refusing_corners, with_shifts, without_gradient
 from .run import Run
-from .sampling import (
-    Function,
-    find_knots,
-    fit_quartics,
-    follow_gradient,
-)
+from .sampling import MARGIN, Function, find_knots, fit_quartics, follow_gradient
 from .solution import Solution
 from .taped.fingerprint import Fingerprint, fingerprint
 from .taped.recording import taped_past
@@ -34,21 +30,15 @@ from .taped.recording import taped_past
 FUNCTION_RTOL = 0.01  # times rtol, to which a function is followed
 BATCH_RTOL = 0.1  # and an earlier solution of a batch, which has no one mesh
 LEAST_REACH = 1e-6  # of an earlier solution's span, which is sampled even with no delay
-MARGIN = 1e-9  # of the reach, for the rounding of times
 SHORT_ROW = 100  # numbers
-# Crossings are located to far less than these fractions of a span, and of the time itself.
 MOST_STRETCHES = 64
 STRETCH_GROWTH = 30
+# Crossings are located to far less than these fractions of a span, and of the time itself.
 OVERLAP = 1e-11
 TIME_OVERLAP = 1e-13
-RUNGS = 4  # the lengths of the samplings that are kept, in each doubling
-RUNG_RATIO = 2 ** (1 / RUNGS)
-BEYOND_GROWTH = 4  # more, where a function is not read, would spoil the scale of its tolerance
 SPARE_REACH = 4  # times what is needed: more is not handed on from one continuation to the next
-MOST_KEPT = 64  # samplings of functions, and of each earlier solution
+MOST_KEPT = 64  # stretches of each earlier solution
 MOST_KEPT_NUMBERS = 100_000  # in each
-
-_scans: dict[Hashable, Past | None] = {}
 
 
 class History:
@@ -153,30 +143,12 @@ class History:
             if not self.adaptive:  # fixed steps stop only on its jumps and corners
                 past.table[past.table[:, LEVEL] > 0, LEVEL] = SMOOTH
             return past
-        if end != self.t0 or self.mark.learned or not self.mark.complete:
-            return self._scan(source(), end, reach)
-        # A scan costs many small solves, so it is kept, and made to serve the delays nearby too.
-        numbers = np.array(self.mark.numbers, float).tobytes()
-        key = self.mark.structure, numbers, end, self.rtol, self.sloped
-        rung = _rung(reach)
-        past = _recall(_scans, (key, "rung", rung), lambda: self._scan_beyond(source(), rung))
-        return past or _recall(_scans, (key, reach), lambda: self._scan(source(), end, reach))
+        return self._scan(source(), end, reach)
 
-    def _scan_beyond(self, function: OverTimes, rung: float) -> Past | None:
-        """A plain function back to a rung, unless it misbehaves where it may not be read."""
-        try:
-            with np.errstate(all="ignore"):
-                past = self._scan(function, self.t0, rung, RUNG_RATIO)
-        except Exception:
-            return None
-        sizes = abs(as_array(past.coef)).sum(1)
-        read = past.table[:-1, LEFT] >= self.t0 - rung / RUNG_RATIO
-        return past if (sizes.max(0) <= BEYOND_GROWTH * sizes[read].max(0)).all() else None
-
-    def _scan(self, function: OverTimes, end: float, reach: float, density: float = 1.0) -> Past:
+    def _scan(self, function: OverTimes, end: float, reach: float) -> Past:
         hints = near_landmarks(function.watchable, end - reach, end)
         bound = FUNCTION_RTOL * self.rtol
-        knots = find_knots(function, end - reach, end, bound, hints, density, self.sloped)
+        knots = find_knots(function, end - reach, end, bound, hints, self.sloped)
         past = fit_quartics(function, knots, SMOOTH, self.rtol)
         if past.coef.requires_grad:
             knots, level = follow_gradient(function, knots, self.rtol)
@@ -194,23 +166,36 @@ class History:
             run.require(np.array([self.t0]))
         solved = self.t0 - run.span[0]
         if solved <= 0:
-            return run.past(reach).tensors()
+            return run.past(reach)
         length = min(max(reach, LEAST_REACH * solved), solved)
-        rung = min(_rung(length), solved)
-        key = self.t0, rung, self.rtol, self.adaptive, self.sloped, torch.is_grad_enabled()
-        past = _recall(earlier.as_history, key, lambda: self._resample_for_reuse(earlier, rung))
-        past = past or self._resample(earlier, length)
+        if steps := run.plain_steps():
+            lefts = steps.table[:-1, LEFT]
+            first = lefts[1:].searchsorted(self.t0 - length * (1 - MARGIN)) if reach < solved else 0
+            far = lefts.item(first)
+            slack = min(_overlap(run, self.t0) / 10, LEAST_REACH * solved)
+            how = run, steps, far, self.t0, slack, self.adaptive
+            past = self._recall(earlier, far, lambda: handed_over(*how))
+        elif run.inputs or not earlier.x.requires_grad:
+            past = self._recall(earlier, length, lambda: self._resample(earlier, length))
+        else:  # its graph would not outlast a backward pass
+            past = self._resample(earlier, length)
         if reach < solved:
             return past
-        before = run.past(reach - solved).since(self.t0 - SPARE_REACH * reach)
-        return before.tensors().then(past.tensors())
+        return run.past(reach - solved).since(self.t0 - SPARE_REACH * reach).then(past)
 
-    def _resample_for_reuse(self, earlier: Solution, rung: float) -> Past | None:
-        """None if its graph would not outlast a backward pass, or it might take in a jump."""
-        lasting = earlier.run.inputs or not earlier.x.requires_grad
-        if lasting and all_finite(earlier.x) and not len(earlier.run.jump_times()):
-            return self._resample(earlier, rung)
-        return None
+    def _recall(self, earlier: Solution, extent: float, make: Callable[[], Past]) -> Past:
+        """A stretch of an earlier solution, which keeps it for the next solve that asks alike."""
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        key = extent, self.t0, self.rtol, self.adaptive, self.sloped, modes
+        kept = earlier.as_history
+        past = kept.get(key)
+        if past is None:
+            past = make()
+            if len(kept) >= MOST_KEPT:
+                kept.clear()
+            if math.prod(past.coef.shape) <= MOST_KEPT_NUMBERS:
+                kept[key] = past
+        return past
 
     def _resample(self, earlier: Solution, length: float) -> Past:
         """An earlier solution on [t0 - length, t0], piece for piece where it has one mesh."""
@@ -245,30 +230,6 @@ class History:
             return past
         past.table[1:][np.isin(knots[1:], jumps), LEVEL] = 0
         return past._replace(coef=without_gradient(past.coef, EARLIER_JUMPS))
-
-
-def _rung(reach: float) -> float:
-    """The next length on a fixed ladder, so that a result never depends on the calls before it."""
-    return max(2 ** (math.ceil(RUNGS * math.log2(reach)) / RUNGS), reach)
-
-
-def _recall(kept: dict[Hashable, Any], key: Hashable, make: Callable[[], Any]) -> Any:
-    """The past, or None, that is kept under the key. It is made if it is not there."""
-    key = key, torch.is_inference_mode_enabled()
-    past = kept.get(key, kept)
-    if past is not kept:
-        return past
-    past = make()
-    if past is not None:
-        table, coef, start = past
-        if coef.numel() > MOST_KEPT_NUMBERS:
-            return past
-        if coef.dtype is torch.float64 and coef.is_cpu and not coef.requires_grad:
-            past = Past(table, as_array(coef), as_array(start))  # which are quicker to pack
-    if len(kept) >= MOST_KEPT:
-        kept.clear()
-    kept[key] = past
-    return past
 
 
 def restart_time(earlier: Solution, t0: float) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nddekit.backends.compiled.driver import Steps
 from nddekit.backends.tensor.switches.reading import Levels
 from nddekit.backends.tensor.torch_internals import bare_apply, inside_transform
 from nddekit.engine.settings import Settings
@@ -39,6 +40,14 @@ class Run:
 
     def mesh(self) -> tuple[np.ndarray, np.ndarray]:
         """The ends of the steps, and which of them are breakpoints."""
+        raise NotImplementedError
+
+    def plain_steps(self) -> Steps | None:
+        """The steps of one equation on the CPU, if they reached the end and x never jumped."""
+        return None
+
+    def swept(self, times: np.ndarray, pushes: np.ndarray) -> Steps:
+        """The same, as refined by a sweep for these pushes, which are (time, 1, state)."""
         raise NotImplementedError
 
     def events(self) -> Tensor:
@@ -83,6 +92,14 @@ class Run:
             return apply(self, times, *self.inputs)
         return self.values(times)
 
+    def pull(self, times: np.ndarray, cotangents: Tensor, *origins: Tensor) -> Sequence[Any]:
+        """`gradients`, for a backward pass that was given the `origins`."""
+        self.pulled = times, cotangents.detach()
+        gradients = self.gradients(*self.pulled)
+        if torch.is_grad_enabled():
+            return [g if g is None else final(g, *origins, *self.inputs) for g in gradients]
+        return gradients
+
 
 class _Sample(torch.autograd.Function):
     @staticmethod
@@ -93,12 +110,7 @@ class _Sample(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        run = ctx.run
-        run.pulled = ctx.times, cotangents.detach()
-        gradients = run.gradients(*run.pulled)
-        if torch.is_grad_enabled():
-            gradients = [g if g is None else final(g, cotangents, *run.inputs) for g in gradients]
-        return None, None, *gradients
+        return None, None, *ctx.run.pull(ctx.times, cotangents, cotangents)
 
 
 _apply_sample = bare_apply(_Sample)

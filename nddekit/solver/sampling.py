@@ -30,6 +30,7 @@ STANDS_OUT = 10  # times the changes beside it, such a point does
 FLOAT32_TOLERANCE = 1e-5  # the best that a function can do if it works in float32 inside
 ROUNDING_UNITS = 20  # how far rounding alone may put a quartic from the function
 JUMP_UNITS = 100  # and how far two quartics must be apart to make a jump
+MARGIN = 1e-9  # of a history's reach, for the rounding of times
 SLIVER = 1e-11  # of the whole stretch: how closely a jump is located
 CORNER = 1e-7  # of it: a piece this narrow has been split for the sake of a corner
 MARGIN_SHARE = 1e-3  # of its range on a piece: more than a quartic can move in the margin
@@ -53,16 +54,15 @@ def find_knots(
     last: float,
     tolerance: float,
     hints: np.ndarray = NO_TIMES,
-    density: float = 1.0,
     sloped: bool = False,
 ) -> np.ndarray:
     """Knots from first to last, between which quartics match the function to the tolerance.
 
     There is a knot at each jump, and at each end of a stretch where the function is undefined.
-    `hints` are further times to scan, in order, and `density` multiplies the number of the others.
+    `hints` are further times to scan, in order.
     If `sloped`, the quartics match its slope too where that can be done, and corners get a knot.
     """
-    scan = _Scan(function, first, last, hints, int(density * SCAN_POINTS))
+    scan = _Scan(function, first, last, hints)
     tries = [(tolerance, False), (max(tolerance, FLOAT32_TOLERANCE), False)]
     if sloped:
         tries.insert(0, (tolerance, True))
@@ -195,7 +195,7 @@ def _defined(values: Tensor) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=4)
-def _grid(count: int) -> np.ndarray:
+def scattered(count: int) -> np.ndarray:
     """A point in each of `count` parts of [0, 1], placed so that no period keeps time with them."""
     parts = np.arange(count)
     return (parts + (parts + 1) * GOLDEN % 1) / count
@@ -207,15 +207,13 @@ class _Scan:
     sloped = False  # whether a tolerance is a share of what a piece changes by, and not of its size
 
     @torch.no_grad()
-    def __init__(
-        self, function: Function, first: float, last: float, hints: np.ndarray, count: int
-    ) -> None:
+    def __init__(self, function: Function, first: float, last: float, hints: np.ndarray) -> None:
         self.function = function
         probe = function(torch.tensor([last], dtype=torch.float64))
         self.eps = torch.finfo(probe.dtype).eps
         most = max(SCAN_NUMBERS // max(probe.numel(), 1), LEAST_POINTS)
         hints = hints[:: 1 + len(hints) // most]
-        count = min(most, count)
+        count = min(most, SCAN_POINTS)
         self._take(first, last, count, hints)
         while (glimpses := self._glimpses(hints)) and count < most:
             count *= FINER
@@ -231,7 +229,9 @@ class _Scan:
         self.sliver = max(SLIVER * (last - first), 10 * TIME_ROUNDING * max(abs(first), abs(last)))
 
     def _take(self, first: float, last: float, count: int, hints: np.ndarray) -> None:
-        self.times = np.sort(np.append(first + (last - first) * _grid(count), hints), kind="stable")
+        self.times = np.sort(
+            np.append(first + (last - first) * scattered(count), hints), kind="stable"
+        )
         values = self.function(torch.from_numpy(self.times))
         self.values = as_array(values).reshape(len(self.times), -1)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nddekit.engine import mesh
 from nddekit.engine.methods import DEFAULT_METHOD, METHODS
 from nddekit.engine.outcome import FULL
 from nddekit.engine.primitives import FIRST_SLOT
@@ -32,6 +33,7 @@ LEAST_ROOM = 100  # steps
 BUDGET = 3000  # steps, about a millisecond's worth, after which a batch is spread over threads
 NO_BUDGET = 2**62
 NO_TIMES = np.empty(0)
+EVERYWHEN = np.array([-np.inf, np.inf])
 NO_GRADIENTS: Any = (np.empty((0, 0, 0, 0)),) * 4
 
 
@@ -53,7 +55,7 @@ def thread_count() -> int:
 class Steps(NamedTuple):
     """One member's steps, copied out of its `Mesh`."""
 
-    table: np.ndarray  # the first two columns of a table of pieces: left, and width
+    table: np.ndarray  # of pieces, with a last row at which they end
     coef: np.ndarray
     rough: np.ndarray
     end: float
@@ -120,6 +122,7 @@ class Workspace(Memory):
         self.memory = memory
         self.given = given
         self.settings: Settings | None = None
+        self.solved: Problem | None = None  # one with no batch, whose steps are still here
         self.write("mesh", room=room)
         self.write("rows", states=program.states)
         self.write("method", **vars(METHODS[method]))
@@ -164,6 +167,32 @@ class Workspace(Memory):
             piece = piece[self.arrays["jumps", "listed"][:count] != 0]
         return self.arrays["mesh", "left"][piece]
 
+    def steps(self, end: float) -> Steps:
+        """A copy of the last solve's steps."""
+        work, arrays = self.work, self.arrays
+        first, count = work.mesh.first, work.mesh.count
+        rows = slice(first, count + 1)
+        rough = arrays["mesh", "rough"][rows].copy()
+        table = np.empty((len(rough), mesh.COLUMNS))
+        table[:, mesh.LEFT] = arrays["mesh", "left"][rows]
+        table[:, mesh.WIDTH] = arrays["mesh", "width"][rows]
+        table[:, mesh.LEVEL] = np.where(rough, work.crossing.depth, mesh.SMOOTH)
+        table[:, mesh.DETAIL] = arrays["mesh", "detail" if work.method.adaptive else "width"][rows]
+        table[:, mesh.EARLIEST :] = EVERYWHEN
+        breaks = slice(work.breaks.given, work.breaks.count)
+        recorded = arrays["breaks", "piece"][breaks] - first
+        table[recorded, mesh.LEVEL] = arrays["breaks", "level"][breaks]
+        jumped = work.jumps.count > 0
+        return Steps(
+            table=table,
+            coef=arrays["mesh", "coef"][first:count].copy(),
+            rough=rough,
+            end=min(work.mesh.time, end),
+            events=self.jump_times(events_only=True) if jumped else NO_TIMES,
+            jumps=self.jump_times(events_only=False) if jumped else NO_TIMES,
+            lam=arrays["sweep", "trace"][first:count].copy(),
+        )
+
     def release(self) -> None:
         """Offer it to the next solve, unless it is too large to keep."""
         if self.memory == SMALL_MEMORY:
@@ -206,6 +235,7 @@ class Batch:
         w = self._workspace(job)
         done = kernel()(w.address, job, 0, size, BUDGET, *arguments)
         outgrown = done < size and w.work.outcome.status == FULL
+        w.solved = self.problem if done == size == 1 and job == SOLVE else None
         w.release()
         if done < size:
             memory = MEMORY_GROWTH * SMALL_MEMORY if outgrown else SMALL_MEMORY
@@ -217,29 +247,22 @@ class Batch:
     ) -> Steps:
         """Solve one member, and sweep it too if there are pushes."""
         job = SOLVE if pushes is None else DIFFERENTIATE
-        values = np.empty((0, member + 1, self.program.states)) if pushes is None else pushes
-        size = values.shape[1]
-        columns = max(self.program.parameters, self.program.states)
-        unwanted = tuple(np.empty((pieces, 1, size, columns)) for pieces in (1, 1, 0, 0))
-        arguments = (*self.problem[1:], times, values, np.empty((size, COLUMNS)), unwanted)
         w = self._workspace(job)
-        while True:
-            w.write("sweep", tracing=job == DIFFERENTIATE)
-            kernel()(w.address, job, member, member + 1, NO_BUDGET, *arguments)
-            w.write("sweep", tracing=False)
-            if w.work.outcome.status != FULL or w.memory >= MEMORY:
-                break
-            w = self._workspace(job, MEMORY_GROWTH * w.memory)
-        steps = slice(w.work.mesh.first, w.work.mesh.count)
-        found = Steps(
-            table=np.column_stack([w.arrays["mesh", name][steps] for name in ("left", "width")]),
-            coef=w.arrays["mesh", "coef"][steps].copy(),
-            rough=w.arrays["mesh", "rough"][steps].copy(),
-            end=min(w.work.mesh.time, self.problem.end),
-            events=w.jump_times(events_only=True),
-            jumps=w.jump_times(events_only=False),
-            lam=w.arrays["sweep", "trace"][steps].copy(),
-        )
+        if w.solved is not self.problem:
+            w.solved = None
+            values = np.empty((0, member + 1, self.program.states)) if pushes is None else pushes
+            size = values.shape[1]
+            room = np.empty((1, 1, size, max(self.program.parameters, self.program.states)))
+            unwanted = room, room, *NO_GRADIENTS[2:]
+            arguments = (*self.problem[1:], times, values, np.empty((size, COLUMNS)), unwanted)
+            while True:
+                w.work.sweep.tracing = job == DIFFERENTIATE
+                kernel()(w.address, job, member, member + 1, NO_BUDGET, *arguments)
+                w.work.sweep.tracing = False
+                if w.work.outcome.status != FULL or w.memory >= MEMORY:
+                    break
+                w = self._workspace(job, MEMORY_GROWTH * w.memory)
+        found = w.steps(self.problem.end)
         w.release()
         return found
 
@@ -299,4 +322,5 @@ class Batch:
         for future in futures:
             future.result()
         for w in spaces:
+            w.solved = None
             w.release()

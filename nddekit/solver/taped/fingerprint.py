@@ -1,7 +1,7 @@
 """Taking a history function apart into its structure and its numbers, and rebuilding it.
 
-Only the plainest functions have a fingerprint: those made of their own code, a few numbers, and the
-mathematics of `math`, NumPy and PyTorch. Two with the same fingerprint give the same values.
+Only the plainest functions have a fingerprint: those made of their own code, a few numbers, tables,
+and the mathematics of `math`, NumPy and PyTorch.
 """
 
 import builtins
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from nddekit.backends.tensor.torch_internals import has_hooks, registries
 from nddekit.bytecode import names_in
+
+from .tables import Held, from_scipy
 
 MOST_NUMBERS = 1000  # in one array or list
 MOST_IN_ALL = 10_000
@@ -44,21 +46,20 @@ class Fingerprint:
     ----------
     numbers
         Those of its globals, closure and defaults.
+    held
+        Its tables and its long arrays, which are not copied.
     structure
         What is left of it without them, and PyTorch's default dtype.
     learned
         The tensors that need a gradient, by the place of their first entry among the numbers.
-    complete
-        False if it holds objects, of which only the attributes that the code names were taken.
-        A twin fails if it needs another, so a tape is still right.
     coarse
         Whether any of the numbers has less than double precision.
     """
 
     def __init__(self, function: object) -> None:
         self.numbers: list[float] = []
+        self.held: list[Any] = []
         self.learned: dict[int, Tensor] = {}
-        self.complete = True
         self.coarse = False
         self.structure = self._part(function, MOST_DEPTH, ()), torch.get_default_dtype()
 
@@ -68,8 +69,10 @@ class Fingerprint:
         if kind is float or (kind is int and abs(value) < LARGEST_WHOLE):
             self.numbers.append(value)
             return (kind,)
-        if value is math or value is np or value is torch or kind in _FIXED:
+        if value is math or value is np or value is torch or value is np.interp or kind in _FIXED:
             return None, value
+        if kind is np.ndarray and value.size > MOST_NUMBERS:
+            return self._hold(value, ())
         if kind in _ARRAYS or isinstance(value, np.number):
             return self._array(value)
         if kind is BuiltinFunctionType or (kind is type and value.__module__ == "builtins"):
@@ -91,7 +94,13 @@ class Fingerprint:
         if kind is functools.partial:
             used = _names(value.func.__code__).attributes if hasattr(value.func, "__code__") else ()
             return kind, self._part([value.func, value.args, value.keywords], depth, used)
+        if kind.__module__.startswith("scipy.interpolate.") and (table := from_scipy(value)):
+            return self._hold(table, (table.degree, table.shape, table.axis))
         return self._object(value, depth, attributes)
+
+    def _hold(self, value: Any, form: tuple[Any, ...]) -> Structure:
+        self.held.append(value)
+        return None, Held(len(self.held) - 1, form)
 
     def _array(self, value: Any) -> Structure:
         array = value
@@ -121,15 +130,16 @@ class Fingerprint:
         return FunctionType, code, *[self._part(part, depth, names.attributes) for part in parts]
 
     def _object(self, value: Any, depth: int, attributes: tuple[str, ...]) -> Structure:
-        """Anything else: the attributes that are named, or its call if there are none."""
-        self.complete = False
+        """Anything else: the attributes that are named, or its call if there are none.
+
+        A twin fails if it needs another attribute, so a tape is still right.
+        """
         if not callable(value) or any(_has(value, name) for name in attributes):
             return self._attributes(value, depth, attributes)
         plain = type(value).__call__ is nn.Module.__call__ and not has_hooks(value)
         return self._part(value.forward if plain else value.__call__, depth - 1, ())
 
     def _attributes(self, value: Any, depth: int, attributes: tuple[str, ...]) -> Structure:
-        self.complete = False
         named = tuple(name for name in attributes if _has(value, name))
         if any(isinstance(getattr(type(value), name, None), property) for name in named):
             raise _NotPlain

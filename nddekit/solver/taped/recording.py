@@ -18,6 +18,7 @@ from ..functions import OverTimes
 from ..sampling import FIRST_PIECES
 from .fingerprint import Fingerprint, rebuilt
 from .slopes import slopes, with_gradient
+from .tables import Held, Piecewise, StandIn, interp
 from .tape import DIFFERENTIABLE, MEANINGS, NUMBER, TIME, Recorder, Symbols, Untaped
 
 MOST_TAPES = 256
@@ -61,8 +62,9 @@ class Tape:
             raise Untaped
         self.values = results.at.flatten()
         places = [first + i for first, x in mark.learned.items() for i in range(x.numel())]
-        if len(places) > MOST_LEARNED:
+        if len(places) > MOST_LEARNED or (places and recorder.readings):
             raise Untaped
+        self.piecewise = Piecewise(recorder, self.values) if recorder.readings else None
         lanes = [slopes(recorder, self.values, place) for place in places]
         self.results = np.concatenate([self.values, *lanes])
         self.slack = np.where(np.arange(len(self.results)) < len(self.values), 1, SLOPE_SLACK)
@@ -75,14 +77,13 @@ class Tape:
         """The function on [first, last], or None if it is undefined or singular somewhere there."""
         numbers = np.array(mark.numbers + self.constants, np.float64)
         problem = self.operations, numbers, first, last, bound, self.slack
-        key = numbers.tobytes(), first, last, bound
-        kept = self.kept
-        if kept is None or kept[0] != key:  # hundreds of jumps take milliseconds to find
-            kept = self.kept = key, _follow()(*problem, self.results)
-        table, coef, start = kept[1]
-        if not len(coef):
+        if self.piecewise:
+            past = self.piecewise.past(numbers, mark.held, first, last)
+        else:
+            past = self._followed(problem)
+        if past is None:
             return None
-        table = table.copy()
+        table, coef, start = past
         if mark.learned:
             # Step control cannot see the derivatives, so steps stop on the knots. They stop on
             # those knots' echoes too, if the derivatives are rougher than the values.
@@ -98,6 +99,15 @@ class Tape:
         if self.dtype is not torch.float64:
             return Past(table, *(torch.as_tensor(x).to(self.dtype) for x in (coef, start)))
         return Past(table, coef, start)
+
+    def _followed(self, problem: tuple[Any, ...]) -> Past | None:
+        """From `discs.follow`. The last is kept, as hundreds of jumps take milliseconds to find."""
+        key = problem[1].tobytes(), problem[2:5]
+        kept = self.kept
+        if kept is None or kept[0] != key:
+            kept = self.kept = key, _follow()(*problem, self.results)
+        table, coef, start = kept[1]
+        return Past(table.copy(), coef, start) if len(coef) else None
 
     def matches(self, past: Past, function: OverTimes) -> bool:
         """Whether the function has the past's values at its end, and in each piece's middle."""
@@ -159,8 +169,12 @@ def _stand_in(recorder: Recorder, value: Any) -> Any:
     """What takes the place of a library, or of one of its functions, in a twin."""
     if isinstance(value, CodeType) and not names_in(value).instructions.isdisjoint(PRYING):
         raise Untaped
+    if isinstance(value, Held):
+        return StandIn(recorder, value)
     if isinstance(value, ModuleType):
         return _Library(recorder, value)
+    if value is np.interp:
+        return interp
     if callable(value) and value in MEANINGS:
         return _Function(recorder, value)
     return value

@@ -15,6 +15,7 @@ TIME, NUMBER, ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, CHOOSE = range(8)
 SIN, COS, EXP, LOG, TANH, FALL = range(8, 14)  # the last is 1 / (1 + exp(a))
 # These two are the switches: a > b, and a // b, whose third operand is a / b.
 ABOVE, QUOTIENT = range(14, 16)
+TABLE = 16  # at the time a, the column c of the reading b; see `tables`
 
 MOST_OPERATIONS = 4000
 MOST_PATHS = 32  # through Python's `if`
@@ -33,6 +34,7 @@ class Recorder:
         self.operations: dict[tuple[int, ...], int] = {}
         self.path: dict[int, bool] = {}  # how each condition is answered in the present call
         self.paths = 0
+        self.readings: list[tuple[Any, int, int]] = []  # a table's getter, the time, its degree
         self.detached: set[int] = set()  # the results that were used as plain numbers
 
     def note(self, operation: int, a: int = 0, b: int = 0, c: int = 0) -> int:
