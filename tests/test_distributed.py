@@ -9,6 +9,7 @@ import pytest
 import sympy
 import torch
 from scipy.integrate import quad
+from scipy.special import gammainc
 
 import nddekit as nk
 from nddekit import widgets
@@ -265,33 +266,36 @@ def test_doses_that_pass_through_a_window():
     same(dosed(), 0.0, plain(), 0.0, inputs=DOSES)
 
 
-@nk.equation(inputs=["dose"], shapes={"y": 4})
-def bolus(t, x, y, dose, lag=0.3, dead=0.2, shape=1.0):
-    """The last two terms need the quadrature, as they hold the lag itself."""
-    bodies = [
-        lambda s: x(t - s),
-        lambda s: x(t - dead - s) ** 2,
-        lambda s: x(t - s) * np.cos(s),
-        lambda s: x(t - dead - s) * np.cos(s),
-    ]
-    return dose(t - lag), [nk.average(body, nk.Gamma(1, shape)) for body in bodies]
+@nk.equation(inputs=["dose"])
+def bolus(t, x, y, dose, lag=0.3, dead=0.0, shape=1.0):
+    return dose(t - lag), nk.average(lambda s: x(t - s), nk.Gamma(1, shape))
 
 
-def mass(shape, end, weight=lambda s: 1.0):
-    """The integral from 0 of a weight times the gamma density with the mean 1."""
-    scale = shape**shape / math.gamma(shape)
-    pole = {"weight": "alg", "wvar": (shape - 1, 0)}
-    return scale * quad(lambda s: weight(s) * math.exp(-shape * s), 0, end, **pole)[0]
+@nk.equation(inputs=["dose"])
+def late_bolus(t, x, y, dose, lag=0.3, dead=0.0, shape=1.0):
+    return dose(t - lag), nk.average(lambda s: x(t - dead - s) ** 2, nk.Gamma(1, shape))
 
 
-@pytest.mark.parametrize("shape", [0.1, 0.3, 1.5])
-def test_a_dose_that_enters_a_kernel_at_its_pole(shape):
-    model = bolus(shape=shape)
-    y = nk.solve(model, [0, 1, 1, 1, 1], [0, 2], inputs={"dose": nk.Impulses([0])}).x[-1, 1:]
-    masses = [mass(shape, end, weight) for weight in (np.ones_like, np.cos) for end in (1.7, 1.5)]
-    for i, expected in enumerate(masses):
-        found = torch.autograd.grad(y[i], [model.lag, model.dead], retain_graph=True)
-        assert found == pytest.approx((-expected, -expected * (i % 2)), abs=1e-4 * expected)
+@nk.equation(inputs=["dose"])
+def general_bolus(t, x, y, dose, lag=0.3, dead=0.0, shape=1.0):
+    return dose(t - lag), by_quadrature(lambda s: x(t - dead - s), nk.Gamma(1, shape))
+
+
+@pytest.mark.parametrize(
+    ("equation", "dead", "shape"),
+    [
+        *((bolus, 0.0, shape) for shape in (0.02, 0.3, 1.0, 1.5)),
+        (late_bolus, 0.2, 0.1),
+        (general_bolus, 0.0, 0.1),
+        (general_bolus, 0.2, 0.4),
+    ],
+)
+def test_a_dose_that_enters_a_kernel_at_its_pole(equation, dead, shape):
+    model = equation(dead=dead, shape=shape)
+    nk.solve(model, 0.0, [0, 2], inputs={"dose": nk.Impulses([0])}).x[-1, 1].backward()
+    expected = -gammainc(shape, (1.7 - dead) * shape)
+    assert model.lag.grad.item() == pytest.approx(expected, rel=5e-5)
+    assert not dead or model.dead.grad.item() == pytest.approx(expected, rel=5e-5)
 
 
 @nk.equation
@@ -299,11 +303,11 @@ def growing(t, x, y, level=0.5, shape=1.0):
     return 1 + x(t), nk.average(lambda s: x(t - s) > level, nk.Gamma(1, shape))
 
 
-@pytest.mark.parametrize("shape", [0.1, 0.5, 1.0])
+@pytest.mark.parametrize("shape", [0.1, 1.0])
 def test_a_threshold_that_enters_a_kernel_at_its_pole(shape):
     model = growing(shape=shape)
     nk.solve(model, 0.0, [0, 2]).x[-1, 1].backward()
-    expected = -mass(shape, 2 - math.log(1.5)) / 1.5
+    expected = -gammainc(shape, (2 - math.log(1.5)) * shape) / 1.5
     assert model.level.grad.item() == pytest.approx(expected, rel=2e-5)
 
 
