@@ -22,6 +22,7 @@ from .routines import rtol_of, tolerance_of
 NO_BREAK = -1
 SERIES_SLACK = 10.0  # as the terms that are left out are smaller, and mostly integrate to 0
 SMALL_SHARE = 0.01  # of a piece
+ROUNDING = 1e-14  # of u
 NARROWEST = 1e-9  # of a piece: a stretch that is taken as it is
 
 # Lobatto's nodes, so that no step of g hides at an end. They are drawn in, as g may have a pole.
@@ -42,6 +43,8 @@ def read_node(w: CompiledWork, body: Body, piece: int, u: float, node: int) -> N
     """values[node] = g at a fraction u of a piece."""
     field = w.field
     row = 1 + body.landmark
+    if abs(u) < ROUNDING:  # which must not move a state that is just leaving 0, under a root
+        u = 0.0
     w.rows.mix(body.z, row, powers(u), w.mesh.coef[piece], TERMS)
     _run(field, body.job, SCRATCH_SLOT, 0.0, body.z, body.values[node])
     if not field.carrying:
