@@ -508,6 +508,18 @@ def test_kernels_of_no_width_are_sharp_delays():
     assert torch.autograd.grad(x, model.mean)[0].item() == pytest.approx(by_mean, rel=1e-5)
 
 
+def test_a_kernel_that_is_far_shorter_than_the_steps():
+    spread = nk.equation(lambda t, x, mean=1e-3: -nk.average(lambda s: x(t - s), nk.Gamma(mean, 1)))
+    chain = nk.equation(lambda t, x, u, mean=1e-3: (-u(t), (x(t) - u(t)) / mean))
+    same(spread(), 1.0, chain(), 1.0)
+
+
+def test_a_root_of_a_state_that_leaves_zero():
+    root = nk.equation(lambda t, x, y: (1, nk.average(lambda s: np.sqrt(x(t - s)), nk.Gamma(1, 1))))
+    expected, _ = quad(lambda u: math.sqrt(u) * (1 - math.exp(u - 2)), 0, 2)
+    assert nk.solve(root(), 0.0, [0, 2]).x[-1, 1].item() == pytest.approx(expected, rel=1e-6)
+
+
 def test_models_and_solutions_are_copied():
     solution = nk.solve(maturing(), np.cos, TIMES)
     for copied in (copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))):

@@ -160,7 +160,9 @@ def lengthen(w: Work, n: int, error: float) -> None:
     ideal = taken * ideal_factor(w, error)
     growth = NEUTRAL_GROWTH if w.lookups.any_neutral and w.mesh.overlaps[n] else MOST_GROWTH
     h = min(ideal, growth * taken)
-    if control.cut_short and h > taken:  # the step says little, since it could have been longer
+    # A step that stops on a kernel's mean leaves half of it to come, which a long one would blur.
+    in_kernel = w.lookups.any_integral and not w.lookups.any_varying
+    if control.cut_short and h > taken and not in_kernel:  # it could have been longer
         h = max(h, control.h)
     w.mesh.detail[n] = max(ideal, h)
     control.h = min(max(h, shortest_step(w)), w.options.max_step)
