@@ -374,3 +374,20 @@ def test_a_learned_corner_under_a_neutral_term():
 def test_a_neutral_term_with_no_delay_reaches_the_end(c):
     x = nk.solve(neutral(c=c, tau=0.0), lambda s: abs(s + 0.4), [0, 0.2, 3], rtol=8.5e-4).x
     assert x[1:, 0].tolist() == approx(0.4 * np.exp(np.array([0.2, 3]) / (c - 1)), abs=2e-3)
+
+
+@pytest.mark.parametrize("lag", [0.7, 5.0])
+def test_a_daily_schedule_with_a_lag_inside_its_clock(lag):
+    @nk.equation(inputs=["dose", "drip"])
+    def daily(t, x, y, dose, drip, lag=1.0):
+        return dose((t - lag) % 24) - 0.1 * x(t), drip((t - lag) % 24)
+
+    model = daily(lag=lag)
+    inputs = {"dose": nk.Impulses([0, 8], [1, 2]), "drip": nk.Series([0, 24], [0, 24])}
+    x, y = nk.solve(model, 0.0, [0, 66], inputs=inputs).x[-1]
+    ages = 66 - lag - 24 * np.arange(3)
+    exact = np.exp(-0.1 * ages).sum() + 2 * np.exp(-0.1 * (ages - 8)).sum()
+    area = 24 * lag - lag**2 / 2 + 24**2 + (18 - lag) ** 2 / 2
+    slopes = [torch.autograd.grad(end, model.lag, retain_graph=True)[0].item() for end in (x, y)]
+    assert [x.item(), y.item()] == pytest.approx([exact, area], rel=1e-6)
+    assert slopes == pytest.approx([0.1 * exact, 6], rel=1e-5)

@@ -96,7 +96,7 @@ def _wiring(lowered: Lowered, sources: Sequence[str]) -> Wiring:
     return Wiring(
         source=[sources.index(lookup.source) for lookup in lookups],
         varying=[lookup.varying for lookup in lookups],
-        causal=[not lookup.switch for lookup in lookups],
+        causal=[lookup.causal for lookup in lookups],
         staircase=[lookup.source == STAIRCASE for lookup in lookups],
         neutral=[lookup.neutral for lookup in lookups],
         event=[lookup.source == EVENT for lookup in lookups],

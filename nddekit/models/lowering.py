@@ -48,6 +48,11 @@ class Lookup(NamedTuple):
         return self.source in BUILT_IN
 
     @property
+    def causal(self) -> bool:
+        """Whether its time must not be later than t. A phase, as in u((t - lag) % 24), may be."""
+        return self.source == STATE or not (self.switch or self.origin.has(sympy.Mod))
+
+    @property
     def neutral(self) -> bool:
         """Whether it reads the slope of its source."""
         return isinstance(self.origin, Slope)
