@@ -23,7 +23,7 @@ The rest can be read in any order, or skipped:
     methods     the tableaus, and in `conditions` the order conditions that they must meet
     mesh        the past, stored as polynomials
     control     how long the next step is
-    tolerance   how large an error each state may have
+    tolerance   how large an error each state may have, and in `fading` which may be let go
     resolution  what keeps a pulse from hiding between two stages
     stiffness   when to change to `implicit` steps, whose linear algebra is in `newton`
     breakpoints where the solution is not smooth, so that steps stop there

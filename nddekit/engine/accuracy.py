@@ -34,6 +34,8 @@ LEAST_CORNER_RTOL = 1e-8
 # below the next. And a parameter's gradient that cancels is held to the same share of its summit.
 SINGLE_SHARE = 0.1
 SINGLE_TOLERANCE = 2e-4
+# A delayed spike adds huge shares to the gradient, which cancel at once. They must not loosen it.
+LASTING = 4.0  # a summit counts up to this many times the mean size over the sweep
 NEGLIGIBLE = 1e-3  # an entry this small beside the loss's own sensitivity needs no more digits
 
 # At rest, steps can be so long that the sweep is unstable. λ then swells, and every error looks
@@ -52,7 +54,8 @@ class Accuracy:
     size: Floats = sized("groups")
     error: Floats = sized("groups")
     summit: Floats = sized("groups")  # the largest size so far
-    top_error: Floats = sized("groups")  # and the largest error
+    mean: Floats = sized("groups")  # its integral over time so far, over the span
+    top_error: Floats = sized("groups")  # the largest error so far
     unit: Floats = sized("groups")  # 1 / the size of the group's parameters
     allowed: Floats = sized("groups")
     error_at: Floats = sized("swept pieces", "groups")
@@ -77,6 +80,7 @@ def begin_stocktaking(w: Work) -> None:
         accuracy.groups += 1
     for g in range(accuracy.groups):
         accuracy.summit[g] = 0.0
+        accuracy.mean[g] = 0.0
         accuracy.top_error[g] = 0.0
     accuracy.sensitivity = 0.0
     accuracy.lam_error = 0.0
@@ -106,8 +110,10 @@ def take_stock(w: Work, n: int) -> None:
         sensitivity = rows.worst(size * scale)
         accuracy.sensitivity = max(accuracy.sensitivity, sensitivity)
         g += 1
+    share = w.mesh.width[n] / (w.mesh.end - w.mesh.start) if n >= w.mesh.first else 0.0
     for g in range(accuracy.groups):
         accuracy.summit[g] = max(accuracy.summit[g], accuracy.size[g])
+        accuracy.mean[g] += share * accuracy.size[g]
         accuracy.top_error[g] = max(accuracy.top_error[g], accuracy.error[g])
         accuracy.error_at[n, g] = accuracy.error[g]
 
@@ -152,6 +158,8 @@ def present_excess(w: Work) -> float:
         usual = accuracy.unit[g] * accuracy.sensitivity if g < w.field.groups else lam
         size = accuracy.summit[g]
         error = accuracy.error[g]
+        if g < w.field.groups:
+            size = min(size, max(accuracy.size[g], LASTING * accuracy.mean[g]))
         if w.tolerance.single and g < w.field.groups:
             size = max(accuracy.size[g], SINGLE_SHARE * size)
             if accuracy.cornered:  # the estimate is then a random walk, which may end near 0

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from .breakpoints import begin_lookups, check_lookups, cross_breakpoints, first_crossing
 from .control import begin_control, lengthen, plan_end, shorten, state_after_stop
+from .fading import begin_fading, faded_too_soon, note_fading
 from .implicit import take_implicit_step
 from .instants import cross_instant, overtake
 from .jumps import begin_jumps
@@ -30,13 +31,17 @@ MOST_CUTS = 6  # tries at ending a step on a crossing. Only doses and events nee
 def integrate(w: Work) -> None:
     """Solve from the start to the end, or set the status that says why not.
 
-    One march is enough, unless a state that began at rest proves too small for its tolerance.
+    One march is enough, unless a state that began at rest proves too small for its tolerance, or
+    one that was let go proves to matter.
     """
     w.accuracy.rounds = 0
     forget_scales(w)
+    w.fading.active = w.fading.possible and w.options.own_scales
     for _ in range(MOST_MARCHES):
         march(w)
-        if w.outcome.status == FULL or w.outcome.status == INTERRUPTED or not learn_scales(w):
+        if w.outcome.status == FULL or w.outcome.status == INTERRUPTED:
+            break
+        if not (learn_scales(w) or faded_too_soon(w)):
             break
 
 
@@ -95,6 +100,7 @@ def begin(w: Work) -> None:
     mesh.rough[mesh.first] = 1
     w.rows.put(w.step.k, 0, 1.0, w.step.initial, 0)
     begin_tolerance(w)
+    begin_fading(w)
     begin_control(w)
     begin_gauges(w)
     begin_stiffness(w)
@@ -148,6 +154,8 @@ def accept(w: Work, n: int, end: float) -> None:
         w.rows.put(step.last_slope, 0, 1.0 / mesh.width[n], step.k, w.method.stages)
     if w.method.adaptive or mesh.overlaps[n] or n == mesh.first:  # else no tolerance is in use
         note_sizes(w)
+    if w.fading.active:
+        note_fading(w)
     w.rows.put(step.k, 0, 1.0, step.new, 0)
     state_after_stop(w, end)
     mesh.count = n + 1

@@ -47,7 +47,8 @@ def refine(w: Work, converged: bool) -> bool:
         return False
     if accurate:
         return False
-    parts = MOST_PARTS if excess < math.inf else MOST_PARTS_DIVERGED
+    # Where steps can be implicit, those of a refined mesh are as soon as they would be unstable.
+    parts = MOST_PARTS if excess < math.inf or w.stiffness.cost else MOST_PARTS_DIVERGED
     if accuracy.rounds == MOST_ROUNDS or steps > min(w.options.max_steps // parts, affordable(w)):
         fail(w, UNRESOLVED, NO_LOOKUP)
         return False

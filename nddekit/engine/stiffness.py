@@ -10,12 +10,13 @@ further by more than they cost. After a trial that did not pay, the next one wai
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from .breakpoints import reads_state
 from .lookups import hold, probe
 from .newton import READ, READER, Z_ROW, is_delayed, strength
-from .primitives import SCRATCH_SLOT, inline
+from .primitives import SCRATCH_SLOT, TINY, inline
 
 if TYPE_CHECKING:
     from .work import Work
@@ -33,6 +34,9 @@ LEAST_GAIN = 10  # that must remain to be taken, for a trial to be worth while
 
 TRIAL = 6  # implicit steps between two checks
 COLLAPSE = 0.1  # of the explicit steps' reach: an implicit step this short is checked at once
+# So is an explicit step that has grown this much, to this reach, as when a fast state has died out.
+SURGE = 4.0
+SURGE_REACH = 2.0
 
 
 class Stiffness:
@@ -45,7 +49,8 @@ class Stiffness:
     next_check: int
     wait: float  # between two checks of explicit steps
     explicit_reach: float  # of the last explicit step
-    least_step: float
+    least_step: float  # a step outside these two is judged at once
+    most_step: float
     stiff_rate: float  # the fastest decay at which implicit steps have paid, or 0
 
 
@@ -62,7 +67,8 @@ def begin_stiffness(w: Work) -> None:
 def choose_kind(w: Work, n: int, end: float) -> None:
     """Decide whether the next try at step n is to be implicit."""
     stiffness = w.stiffness
-    due = n >= stiffness.next_check or w.control.h < stiffness.least_step
+    usual = stiffness.least_step <= w.control.h <= stiffness.most_step
+    due = n >= stiffness.next_check or not usual
     if stiffness.cost and (due or w.accuracy.rounds):
         reconsider(w, n, end - w.mesh.time, due)
     w.mesh.implicit[n] = stiffness.implicit
@@ -108,7 +114,7 @@ def change_kind(w: Work, n: int, implicit: bool) -> None:
     w.stiffness.since = n
     w.newton.first_change = 0.0
     w.newton.second_change = 0.0
-    plan_check(w, n, 1.0)
+    plan_check(w, n, TINY)
 
 
 def plan_check(w: Work, n: int, rate: float) -> None:
@@ -117,9 +123,11 @@ def plan_check(w: Work, n: int, rate: float) -> None:
     if stiffness.implicit:
         stiffness.next_check = n + TRIAL
         stiffness.least_step = COLLAPSE * stiffness.explicit_reach / rate
+        stiffness.most_step = math.inf
     else:
         stiffness.next_check = n + int(stiffness.wait * stiffness.cost)
         stiffness.least_step = 0.0
+        stiffness.most_step = max(SURGE * w.control.h, SURGE_REACH / rate)
 
 
 def decay_rate(w: Work, n: int, h: float) -> float:

@@ -2,7 +2,8 @@
 
 Each state is held to rtol times its own size, so its units and those of the others do not matter.
 That goes on however far it falls: a population can crash to 1e-50 and recover, and an absolute
-tolerance would bring it back too early. Two kinds of state cannot be held to that.
+tolerance would bring it back too early. One that cannot recover is let go; see `fading`.
+Two kinds of state cannot be held to their own size.
 
 A *young* state has just left zero, perhaps like t⁶, and no step is short enough to follow that.
 It borrows a scale from the largest state, until it can do without. If the errors that this
@@ -126,6 +127,8 @@ def allowance(w: Work, i: Entry) -> Entry:
     relative = w.rows.smaller(relative, by_movement)
     allowed = relative + tolerance.absolute[i]
     allowed = allowed + w.rows.smaller(DEEP_SLACK * relative, floor * tolerance.peak[i])
+    if w.fading.active:
+        allowed = allowed + w.fading.floor[i]
     if tolerance.any_young:
         guess = 0.0 if tolerance.informed else max(tolerance.largest, LEAST_GUESS)
         borrowed = tolerance.expected[i] + guess

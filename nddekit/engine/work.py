@@ -3,6 +3,7 @@
 from .accuracy import Accuracy
 from .breakpoints import Crossing
 from .control import Control, Stops
+from .fading import Fading
 from .fast_states import FastStates
 from .jumps import Jumps, Train
 from .kicks import Kicks
@@ -44,6 +45,7 @@ class Work:
     control: Control
     stops: Stops
     tolerance: Tolerance
+    fading: Fading
     gauges: Gauges
     stiffness: Stiffness
     newton: Newton

@@ -12,6 +12,7 @@ from nddekit.backends.compiled.driver import Program
 from nddekit.backends.compiled.integrals import Average, Integral
 from nddekit.engine.problem import Wiring
 
+from .fading import fading_roles
 from .gauges import bump_gauges, find_gauges, root_gauges
 from .integrands import Convolution
 from .listing import Listing
@@ -35,6 +36,7 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
     distributed delays depend on. An integrand is compiled with its equation's `sources`.
     """
     bumps = [] if sources else bump_gauges(lowered)
+    roles = [] if sources else fading_roles(lowered)
     sources = sources or lowered.sources
     states = {place for place, (row, _) in lowered.places.items() if row != PARAMETER_ROW}
     listing = Listing(lowered.places, states)
@@ -88,6 +90,7 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
         integrals=integrals,
         root_gauges=len(roots),
         averages=averages,
+        roles=roles,
     )
 
 

@@ -78,6 +78,7 @@ class Program:
     integrals: list[Integral]
     root_gauges: int = 0  # the last of the gauges, which only derivatives need
     averages: list[Average] = field(default_factory=list)
+    roles: list[int] = field(default_factory=list)  # of the states, if any is fading
     idle: dict[tuple[str, int, bool], list["Workspace"]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -134,6 +135,7 @@ class Workspace(Memory):
         )
         self.write("gauges", kind=program.gauge_kinds)
         self.write("tolerance", **limits_of(np.finfo(np.float64)))
+        self.write("fading", possible=bool(program.roles), role=program.roles)
         self.write("sweep", taped=taped)
         self.write("stiffness", cost=sparsity.cost if method == DEFAULT_METHOD else 0.0)
         self.write("newton", coupling=sparsity.coupling, state=sparsity.state)
