@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nddekit.engine import outcome
+from nddekit.engine.settings import Options
 
 
 class SolveError(RuntimeError):
@@ -18,15 +19,25 @@ UNRESOLVED = (
     "have many corners, an infinite derivative, or a spike so brief that the rounding of t "
     "matters, which is better written as an impulse. A larger rtol or fixed steps avoid the check."
 )
+# What to do about stiffness, by the way of solving. An equation under the defaults needs nothing.
+STIFF_FIELD = " A stiff model needs implicit steps: write it as an nk.equation."
+STIFF_BACKPROP = " A stiff equation needs implicit steps: leave out gradient='backprop'."
 _MANY_STEPS = (
     "The span is very long for the solution's fastest changes, or for its samples. Check the "
-    "parameters, shorten the span, or raise max_steps. A stiff model needs implicit steps: write "
-    "it as an nk.equation, and take its gradient by backward() with the default options."
+    "parameters, shorten the span, or raise max_steps.{stiff}"
+)
+_MANY_FIXED_STEPS = (
+    "steps of dt={dt:g} pass the limit of {limit:,}. Take a larger dt, or raise max_steps."
 )
 _CAUSES = {
     outcome.FULL: "its steps would need more than 8 GB of memory. Solve in shorter stretches.",
     outcome.STEP_LIMIT: f"it reached the limit of {{limit:,}} steps. {_MANY_STEPS}",
     outcome.CRAWLING: f"at this pace it would pass the limit of {{limit:,}} steps. {_MANY_STEPS}",
+    outcome.DEEP: (
+        "it needs more than the limit of {limit:,} steps. Most of them follow a state that has "
+        "fallen to next to nothing, in case it recovers. If its tiny values do not matter, give "
+        "atol: the size below which errors are ignored. Or raise max_steps.{stiff}"
+    ),
     outcome.STALLED: "the step size fell to nothing. The equation is singular there.",
     outcome.NOT_FINITE: (
         "the right-hand side is not finite there. Look for a NaN parameter, a division by zero, "
@@ -56,13 +67,15 @@ def failure(
     time: float,
     name: str,
     lag: float,
-    limit: int,
+    options: Options,
     gap: str,
+    stiff: str = STIFF_FIELD,
     member: Sequence[int] = (),
 ) -> Exception:
     """The exception for a status of the engine.
 
     `name` is the lookup to blame, if there is one, and `gap` says where the history is undefined.
+    `stiff` is the advice for too many steps, in case stiffness is the cause.
     """
     where = f" in batch member {list(member)}" if member else ""
     if status == outcome.BAD_DELAY:
@@ -78,4 +91,6 @@ def failure(
     stopped = f"The solve stopped near t = {time:.6g}{where}"
     if gap and status in (outcome.NOT_FINITE, outcome.STALLED):
         return ValueError(f"{gap} {stopped}. Define the history wherever the equation reads it.")
-    return SolveError(f"{stopped}: {_CAUSES[status].format(name=name, limit=limit)}", time)
+    cause = _MANY_FIXED_STEPS if options.dt and status == outcome.STEP_LIMIT else _CAUSES[status]
+    cause = cause.format(name=name, limit=options.max_steps, dt=options.dt, stiff=stiff)
+    return SolveError(f"{stopped}: {cause}", time)

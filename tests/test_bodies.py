@@ -502,3 +502,18 @@ def test_a_changed_setting_in_a_config_parser_is_followed():
     assert end(model, 0.0) == approx(1)
     parser.set("growth", "rate", "2")
     assert end(model, 0.0) == approx(2)
+
+
+@pytest.mark.parametrize("tau", [0.0, 0.3, 1.0])
+def test_sinc_has_its_gradient_where_its_argument_passes_zero(tau, gradient):
+    model = nk.equation(lambda t, x, tau=1.0: np.sinc(t - tau))(tau=tau)
+    x = nk.solve(model, 0.0, [0, 3.3], gradient=gradient).x[-1]
+    x.backward()
+    ends = np.array([3.3 - tau, tau])
+    assert x.item() == approx(scipy.special.sici(np.pi * ends)[0].sum() / np.pi, rel=1e-6)
+    assert model.tau.grad.item() == approx(np.sinc(tau) - np.sinc(3.3 - tau), rel=1e-5)
+
+
+def test_sinc_has_a_slope_at_an_equilibrium_at_zero():
+    model = nk.equation(lambda t, x, tau=1.0: np.sinc(x(t)) - 1 - x(t - tau))()
+    assert float(nk.stability.critical_delay(model, near=0)) == approx(np.pi / 2)

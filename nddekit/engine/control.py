@@ -9,6 +9,7 @@ from .breakpoints import cancel_crossing, cross_blindly
 from .mesh import resolve
 from .outcome import (
     CRAWLING,
+    DEEP,
     NO_LOOKUP,
     NOT_FINITE,
     STALLED,
@@ -51,6 +52,7 @@ FRESH_START = 1e3  # times the resolution: the step after a breakdown has been m
 PACE_WINDOW = 1000  # steps from which the length of the whole solve is forecast
 PACE_PATIENCE = 3  # give up if the forecast is this many times the limit
 FAST_PHASE = 0.05  # of the limit: the steps that a stiff equation may take before it settles
+POLLED = 101  # steps that are looked at, to say why there were too many
 
 
 class Control:
@@ -233,5 +235,19 @@ def check_pace(w: Work) -> None:
     if forecast > PACE_PATIENCE * w.options.max_steps and not rising and not relax_deep_states(w):
         early = w.mesh.count - w.mesh.first < FAST_PHASE * w.options.max_steps
         if not (early and w.stiffness.cost):
-            fail(w, CRAWLING, NO_LOOKUP)
+            give_up(w, CRAWLING)
     begin_window(w)
+
+
+def give_up(w: Work, status: int) -> None:
+    """Stop because the steps are too many, and say if a state that is next to nothing set them."""
+    mesh = w.mesh
+    steps = range(mesh.first, mesh.count, 1 + (mesh.count - mesh.first) // POLLED)
+    deep = 0
+    for n in steps:
+        for i in w.rows.entries():
+            size = abs(mesh.coef[n][0, i])
+            if w.rows.worst((size > 0) & (size < w.options.floor * w.tolerance.peak[i])):
+                deep += 1
+                break
+    fail(w, DEEP if w.options.own_scales and 2 * deep > len(steps) else status, NO_LOOKUP)

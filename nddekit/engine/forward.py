@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .breakpoints import begin_lookups, check_lookups, cross_breakpoints, first_crossing
-from .control import begin_control, lengthen, plan_end, shorten, state_after_stop
+from .control import begin_control, give_up, lengthen, plan_end, shorten, state_after_stop
 from .fading import begin_fading, faded_too_soon, note_fading
 from .implicit import take_implicit_step
 from .instants import cross_instant, overtake
@@ -115,7 +115,7 @@ def must_stop(w: Work) -> bool:
     if w.outcome.halt:
         fail(w, INTERRUPTED, NO_LOOKUP)
     elif steps >= w.options.max_steps:
-        fail(w, STEP_LIMIT, NO_LOOKUP)
+        give_up(w, STEP_LIMIT)
     elif steps >= w.mesh.room:
         fail(w, FULL, NO_LOOKUP)
     return w.outcome.status != OK

@@ -64,7 +64,7 @@ _OF_NUMBERS: dict[str, Rule] = {
     "float_power": operator.pow,
     "square": lambda x: x**2,
     "sqrt": sympy.sqrt,
-    "cbrt": lambda x: where(x < 0, -sympy.cbrt(-x), sympy.cbrt(x)),
+    "cbrt": lambda x: where(x < 0, -1, 1) * sympy.cbrt(sympy.Abs(x, evaluate=False)),
     "hypot": lambda a, b: sympy.sqrt(a**2 + b**2),
     "exp2": lambda x: 2**x,
     "log2": lambda x: sympy.log(x, 2),

@@ -18,7 +18,7 @@ from .rewriting import Larger, Power, Select, UnitStep
 from .tracing import symbols_in
 
 KINDS = {
-    **dict.fromkeys(["sin", "cos", "tan"], PHASE),
+    **dict.fromkeys(["sin", "cos", "tan", "Sinc"], PHASE),
     **dict.fromkeys(["exp", "expm1", "sinh", "cosh", "tanh", "asinh"], TRANSITION),
     **dict.fromkeys(["atan", "erf", "erfc"], TRANSITION),
     "log": RATIO,

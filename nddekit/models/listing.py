@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import sympy
 
-from .rewriting import SMOOTH, Floor, Larger, Power, SafeLog, Select, UnitStep
+from .rewriting import SMOOTH, Floor, Larger, Power, SafeLog, Select, Sinc, UnitStep
 
 LARGEST = sys.float_info.max
 LONGEST_PRODUCT = 64  # whole powers up to this are multiplied out, which is quicker than pow
@@ -103,6 +103,8 @@ class Listing:
             return self._number(float(e))
         if e.is_Mul or e.is_Pow:
             return self._fraction(sympy.Mul.make_args(e), known)
+        if isinstance(e, Sinc):
+            return self._record(e.formula(), known)
         if isinstance(e, sympy.polygamma):
             return self._record(_digamma(e.args[1]), known)
         operands = [self._record(arg, known) for arg in e.args]

@@ -5,6 +5,7 @@ follows the side that the answer picks, and never holds a Dirac delta.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import sympy
@@ -18,6 +19,7 @@ CORNER = "a corner"
 STEEP = 8  # a power of this or more can overflow in ordinary units
 EXTREME = 1e30  # a coefficient beyond this has come out of such a power
 SPLIT = 1e4  # and one beyond this may have come out of an exponential
+SINC_REACH, SINC_TERMS = 0.25, 7  # of a series that is then exact to rounding
 
 # The functions that are evaluated as they stand. SymPy supplies their derivatives.
 SMOOTH: dict[str, type[sympy.Function]] = {
@@ -97,6 +99,26 @@ class exp(sympy.Function):
 
 
 OWN = UnitStep, Floor, Select, Power, exp
+
+
+class Sinc(sympy.Function):
+    """sin(x) / x, with derivatives that are accurate at and near x = 0."""
+
+    @classmethod
+    def eval(cls, x: sympy.Expr) -> sympy.Expr | None:
+        return sympy.sinc(x) if x.is_number else None
+
+    def formula(self) -> sympy.Expr:
+        """Taylor's series near 0, and else the quotient."""
+        (x,) = self.args
+        near = UnitStep(SINC_REACH**2 - x**2)
+        series = sum((-(x**2)) ** k / math.factorial(2 * k + 1) for k in range(SINC_TERMS))
+        far = Select(near, 1, x)
+        return Select(near, series, sympy.sin(far) / far)
+
+    def fdiff(self, argindex: int = 1) -> sympy.Expr:
+        x = sympy.Dummy(real=True)
+        return Sinc(x).formula().diff(x).xreplace({x: self.args[0]})
 
 
 def _gathered_power(e: sympy.Mul) -> sympy.Expr | None:
@@ -181,6 +203,8 @@ class Rewriter:
             return Power(*args)
         if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, OWN):
             return e.func(*args)
+        if isinstance(e, sympy.sinc | Sinc):
+            return Sinc(*args)
         if type(e) is SMOOTH.get(kind):
             return e.func(*args, evaluate=False)
         return self._switch(e, args)

@@ -260,7 +260,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clip": _clip,
     "interp": _interp,
     "norm": _norm,
-    "sinc": lambda x: each(lambda e: sympy.sinc(sympy.pi * e).rewrite(sympy.sin), x),
+    "sinc": lambda x: each(lambda e: sympy.sinc(sympy.pi * e), x),
     **dict.fromkeys(["max", "amax"], _reduction("maximum")),
     **dict.fromkeys(["min", "amin"], _reduction("minimum")),
     "any": _reduction("logical_or"),

@@ -22,6 +22,7 @@ from nddekit.engine.mesh import sample
 from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.settings import Settings
 from nddekit.engine.work import Work
+from nddekit.errors import STIFF_BACKPROP
 from nddekit.models.pieces import Past
 
 from .equation_run import EquationRun
@@ -177,7 +178,7 @@ def backprop_equation(pilot: EquationRun, times: np.ndarray) -> Run:
         alphas = [functools.partial(time, p) for time in equation.torch_times]
         field = GraphField(rows, functools.partial(equation.torch_rhs, p), alphas, True)
         w = works[member] = _solve(problem, equation.compiled.wiring, field, member)
-        check(w, lambda j: equation.lowered.lookups[j].text, pilot.used)
+        check(w, lambda j: equation.lowered.lookups[j].text, pilot.used, STIFF_BACKPROP)
     return BackpropRun(works, pilot, x, problem)
 
 

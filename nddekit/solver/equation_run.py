@@ -222,8 +222,9 @@ class EquationRun(Run):
             time,
             lookups[int(culprit)].text if lookups else "",
             lag,
-            self.settings.options.max_steps,
+            self.settings.options,
             undefined_part(self.used),
+            "",
             [int(i) for i in np.unravel_index(member, self.shape)],
         )
 

@@ -14,7 +14,7 @@ from nddekit.engine.breakpoints import record_break
 from nddekit.engine.control import SAFETY
 from nddekit.engine.lookups import hold, probe, probe_into, unprobe
 from nddekit.engine.mesh import NO_JUMP, TERMS, locate
-from nddekit.engine.outcome import CRAWLING, NO_LOOKUP, SLIDING, STEP_LIMIT, fail
+from nddekit.engine.outcome import CRAWLING, DEEP, NO_LOOKUP, SLIDING, STEP_LIMIT, fail
 from nddekit.engine.primitives import FIRST_SLOT, LAG_SLOT, SCRATCH_SLOT
 from nddekit.engine.resolution import SHORTEST
 from nddekit.engine.work import Work
@@ -93,7 +93,7 @@ class Follower:
         while self.register.late:
             self.register.begin_again()
             integrate(self.w)
-        if self.register.sliding and self.w.outcome.status in (CRAWLING, STEP_LIMIT):
+        if self.register.sliding and self.w.outcome.status in (CRAWLING, DEEP, STEP_LIMIT):
             self.w.outcome.status = SLIDING
 
     def levels_at(self, t: float) -> Levels:
