@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from nddekit.engine import outcome
-from nddekit.engine.settings import Options
 
 
 class SolveError(RuntimeError):
@@ -25,9 +24,6 @@ STIFF_BACKPROP = " A stiff equation needs implicit steps: leave out gradient='ba
 _MANY_STEPS = (
     "The span is very long for the solution's fastest changes, or for its samples. Check the "
     "parameters, shorten the span, or raise max_steps.{stiff}"
-)
-_MANY_FIXED_STEPS = (
-    "steps of dt={dt:g} pass the limit of {limit:,}. Take a larger dt, or raise max_steps."
 )
 _CAUSES = {
     outcome.FULL: "its steps would need more than 8 GB of memory. Solve in shorter stretches.",
@@ -67,7 +63,7 @@ def failure(
     time: float,
     name: str,
     lag: float,
-    options: Options,
+    limit: int,
     gap: str,
     stiff: str = STIFF_FIELD,
     member: Sequence[int] = (),
@@ -91,6 +87,5 @@ def failure(
     stopped = f"The solve stopped near t = {time:.6g}{where}"
     if gap and status in (outcome.NOT_FINITE, outcome.STALLED):
         return ValueError(f"{gap} {stopped}. Define the history wherever the equation reads it.")
-    cause = _MANY_FIXED_STEPS if options.dt and status == outcome.STEP_LIMIT else _CAUSES[status]
-    cause = cause.format(name=name, limit=options.max_steps, dt=options.dt, stiff=stiff)
+    cause = _CAUSES[status].format(name=name, limit=limit, stiff=stiff)
     return SolveError(f"{stopped}: {cause}", time)

@@ -107,5 +107,3 @@ def test_too_many_steps_get_advice_that_applies():
     with pytest.raises(nk.SolveError, match=r"raise max_steps\.$") as caught:
         daily(oral(ka=0.2), 10, max_steps=50)
     assert "atol" not in str(caught.value)
-    with pytest.raises(nk.SolveError, match="larger dt"):
-        daily(oral(), 10, max_steps=50, method="rk4", dt=0.01)

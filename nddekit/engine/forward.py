@@ -131,10 +131,11 @@ def attempt(w: Work, n: int, end: float) -> float:
         take_implicit_step(w, n, h)
     elif not take_step(w, n, h):
         return math.inf
-    elif method.adaptive:
-        w.rows.mix(step.error, 0, method.e, step.k, 1 + method.stages)
-    else:
+    note_onset(w, n)
+    if not method.adaptive:
         return 0.0 if math.isfinite(w.rows.largest(step.new, 1)) else math.nan
+    if not w.mesh.implicit[n]:
+        w.rows.mix(step.error, 0, method.e, step.k, 1 + method.stages)
     step.misfit = scaled_size(w, step.error)
     if w.control.trusting and math.isfinite(step.misfit):
         return 0.0
@@ -149,7 +150,6 @@ def accept(w: Work, n: int, end: float) -> None:
     step = w.step
     if w.lookups.any_varying:
         check_lookups(w, n)
-    note_onset(w, n)
     if w.method.reuses:
         w.rows.put(step.last_slope, 0, 1.0 / mesh.width[n], step.k, w.method.stages)
     if w.method.adaptive or mesh.overlaps[n] or n == mesh.first:  # else no tolerance is in use

@@ -6,10 +6,11 @@ follows the side that the answer picks, and never holds a Dirac delta.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import sympy
 from sympy.codegen.cfunctions import expm1, log1p
+from sympy.functions.elementary.piecewise import ExprCondPair
 from sympy.logic.boolalg import ITE, BooleanAtom
 
 from nddekit.arrays import REAL_FORM
@@ -19,6 +20,7 @@ CORNER = "a corner"
 STEEP = 8  # a power of this or more can overflow in ordinary units
 EXTREME = 1e30  # a coefficient beyond this has come out of such a power
 SPLIT = 1e4  # and one beyond this may have come out of an exponential
+ORDERINGS = sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge
 SINC_REACH, SINC_TERMS = 0.25, 7  # of a series that is then exact to rounding
 
 # The functions that are evaluated as they stand. SymPy supplies their derivatives.
@@ -157,6 +159,25 @@ def _gathered_exponential(e: sympy.Mul) -> sympy.Expr | None:
     return None
 
 
+def _with_safe_roots(e: sympy.Piecewise) -> Iterator[ExprCondPair]:
+    """The cases, with |g|^p for each g^p whose case makes sure that g is not negative.
+
+    A step keeps to one case, and may overshoot its end. There the root must not be NaN.
+    """
+    ruled_out: list[sympy.Expr] = []
+    for value, condition in e.args:
+        ordered = isinstance(condition, ORDERINGS)
+        holding = [condition.gts - condition.lts] if ordered else []
+        roots = [power for power in value.atoms(sympy.Pow) if not power.exp.is_integer]
+        safe = {
+            root: sympy.Abs(root.base, evaluate=False) ** root.exp
+            for root in roots
+            if root.base in holding or -root.base in ruled_out
+        }
+        yield ExprCondPair(value.xreplace(safe), condition)
+        ruled_out += holding
+
+
 class Rewriter:
     """Rewrites expressions in arithmetic, the `SMOOTH` functions and the classes above.
 
@@ -217,7 +238,7 @@ class Rewriter:
         return value
 
     def _cases(self, e: sympy.Piecewise) -> sympy.Expr:
-        *cases, last = e.args
+        *cases, last = _with_safe_roots(e)
         if last.cond != sympy.true:
             raise ValueError(f"{e} needs a last case (value, True).")
         value = self.rewrite(last.expr)

@@ -222,7 +222,7 @@ class EquationRun(Run):
             time,
             lookups[int(culprit)].text if lookups else "",
             lag,
-            self.settings.options,
+            self.settings.options.max_steps,
             undefined_part(self.used),
             "",
             [int(i) for i in np.unravel_index(member, self.shape)],

@@ -123,8 +123,8 @@ class ReplayRun(Run):
             warnings.warn(errors.UNRESOLVED, RuntimeWarning, stacklevel=2)
             return
         blamed = "the state" if culprit == outcome.NO_LOOKUP else delay_name(int(culprit))
-        gap = undefined_part(self.given.used)
-        raise errors.failure(int(status), time, blamed, lag, self.settings.options, gap)
+        limit = self.settings.options.max_steps
+        raise errors.failure(int(status), time, blamed, lag, limit, undefined_part(self.given.used))
 
     def _squeezed(self) -> bool:
         """Whether a step has the mark of a jump that no operation shows; see `switches.squeeze`.

@@ -48,8 +48,8 @@ def check(w: Work, name: Callable[[int], str], past: Past, stiff: str = errors.S
     elif status != outcome.OK:
         blamed = "the state" if culprit == outcome.NO_LOOKUP else name(culprit)
         lag = w.lookups.lag[culprit]
-        gap = undefined_part(past)
-        raise errors.failure(status, w.mesh.time, blamed, lag, w.options, gap, stiff)
+        limit = w.options.max_steps
+        raise errors.failure(status, w.mesh.time, blamed, lag, limit, undefined_part(past), stiff)
 
 
 def require_located(lost: tuple[float, str] | None) -> None:
