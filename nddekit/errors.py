@@ -18,9 +18,12 @@ UNRESOLVED = (
     "have many corners, an infinite derivative, or a spike so brief that the rounding of t "
     "matters, which is better written as an impulse. A larger rtol or fixed steps avoid the check."
 )
-# What to do about stiffness, by the way of solving. An equation under the defaults needs nothing.
 STIFF_FIELD = " A stiff model needs implicit steps: write it as an nk.equation."
-STIFF_BACKPROP = " A stiff equation needs implicit steps: leave out gradient='backprop'."
+SINGULAR = (
+    "The gradient would be wrong, since finer steps do not lessen its error. The right-hand side "
+    "seems to have an infinite slope, as abs(y)**0.5 has at y = 0. An nk.equation can "
+    "differentiate a root whose base passes through zero. Or round it off, as (y**2 + 1e-8)**0.25."
+)
 _MANY_STEPS = (
     "The span is very long for the solution's fastest changes, or for its samples. Check the "
     "parameters, shorten the span, or raise max_steps.{stiff}"
@@ -84,6 +87,8 @@ def failure(
             f"{name} is needed beyond the end of its Series{where}. Give samples that cover the "
             "whole span, or solve to an earlier time."
         )
+    if status == outcome.SINGULAR:
+        return SolveError(SINGULAR)
     stopped = f"The solve stopped near t = {time:.6g}{where}"
     if gap and status in (outcome.NOT_FINITE, outcome.STALLED):
         return ValueError(f"{gap} {stopped}. Define the history wherever the equation reads it.")

@@ -68,6 +68,9 @@ class Accuracy:
     first_steps: int  # before any
     slack: float
     last_excess: float
+    futile: int  # see `refinement.count_futile_rounds`, which these three serve
+    seen_excess: float
+    seen_lam: float
     graded: int  # whether one of them was `refinement.grade_steps`
 
 

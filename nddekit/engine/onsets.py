@@ -16,7 +16,7 @@ from .lookups import probe, time_slot, unprobe
 from .mesh import TERMS, rates
 from .outcome import NO_LOOKUP
 from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, Ints, inline, sized
-from .resolution import RATIO, SHORTEST, gauge_crowding
+from .resolution import RATIO, SHORTEST, gauge_crowding, watch_gauges
 from .step import first_slot, untake_step
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 SLIVER = 2 * SHORTEST  # times the resolution
 STEEP = 0.7  # the crowding of a base, and of a switch's g, in a sliver at a passage
+TOUCHING = 10.0  # the same for a fixed step, which counts only if it begins or ends on the passage
 
 
 class Onsets:
@@ -39,12 +40,24 @@ def note_onset(w: Work, n: int) -> None:
     mesh = w.mesh
     w.onsets.lookup[n] = NO_LOOKUP
     w.onsets.speed[n] = 0.0
-    if w.field.gauges and mesh.width[n] < SLIVER * mesh.resolution and not mesh.implicit[n]:
-        passing = n > mesh.first and w.onsets.speed[n - 1] != 0
+    if w.field.gauges and not w.method.adaptive:
+        note_passage(w, n, TOUCHING)
+    elif is_sliver(w, mesh.width[n]) and not mesh.implicit[n]:
+        note_passage(w, n, STEEP)
+        # Steps close in on a passage from both sides. A base that leaves rest has no such approach.
+        approached = n > mesh.first and is_sliver(w, mesh.width[n - 1])
+        passing = approached and w.onsets.speed[n] != 0
         if w.sweep.taped and mesh.rough[n] and not (mesh.overlaps[n] or passing):
-            w.onsets.lookup[n] = lookup_on_a_breakpoint(w, first_slot(w, n))
-        if w.onsets.lookup[n] == NO_LOOKUP and w.method.adaptive and is_steep(w):
-            note_passage(w, n)
+            j = lookup_on_a_breakpoint(w, first_slot(w, n))
+            if j != NO_LOOKUP:
+                w.onsets.lookup[n] = j
+                w.onsets.speed[n] = 0.0
+
+
+@inline
+def is_sliver(w: Work, h: float) -> bool:
+    """Whether a step of length h is so short that no gauge would shorten it."""
+    return w.field.gauges != 0 and h < SLIVER * w.mesh.resolution
 
 
 def lookup_on_a_breakpoint(w: Work, slot: int) -> int:
@@ -60,27 +73,34 @@ def lookup_on_a_breakpoint(w: Work, slot: int) -> int:
     return found
 
 
-def is_steep(w: Work) -> bool:
+def is_steep(w: Work, least: float) -> bool:
     """Whether the base of some root has changed by a large factor in the present step."""
     gauges = w.gauges
     steep = False
     for g in range(w.field.gauges):
         if gauges.kind[g] == RATIO:
-            steep |= gauge_crowding(RATIO, gauges.low[g], gauges.high[g]) > STEEP
+            steep |= gauge_crowding(RATIO, gauges.low[g], gauges.high[g]) > least
     return steep
 
 
-def note_passage(w: Work, n: int) -> None:
-    """Look for a switch whose g is passing through 0 in step n."""
+def note_passage(w: Work, n: int, least: float) -> None:
+    """Look for a switch whose g nears or leaves 0 in step n, with at least this crowding."""
     lookups = w.lookups
     h = w.mesh.width[n]
     slot = first_slot(w, n)
+    end_slot = slot + w.method.stages - 1
+    if end_slot == slot and w.mesh.rough[n]:  # Euler's step has no stage at its end
+        end_slot = SCRATCH_SLOT
+        probe(w, n, 1.0)
+        watch_gauges(w, w.mesh.left[n] + h)
+    if not is_steep(w, least):
+        return
     for j in range(lookups.count):
         if lookups.causal[j] or lookups.integral[j]:
             continue
-        last = lookups.at[slot + w.method.stages - 1, j]
+        last = lookups.at[end_slot, j]
         first = lookups.at[slot, j] if lookups.varying[j] else last - h
-        if gauge_crowding(RATIO, min(first, last), max(first, last)) > STEEP:
+        if gauge_crowding(RATIO, min(first, last), max(first, last)) > least:
             w.onsets.lookup[n] = j
             w.onsets.speed[n] = (last - first) / h
     if w.onsets.speed[n] and w.field.lanes > 1:

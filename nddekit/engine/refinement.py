@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .accuracy import history_excess, is_unstable, present_excess
+from .accuracy import history_excess, is_unstable, largest_lam, present_excess
 from .fast_states import is_blurred
-from .outcome import NO_LOOKUP, UNRESOLVED, fail
+from .outcome import NO_LOOKUP, SINGULAR, UNRESOLVED, fail
 
 if TYPE_CHECKING:
     from .work import Work
 
 MOST_ROUNDS = 16
+FUTILE_ROUNDS, HUGE_EXCESS, SAME_LAM = 3, 1e3, 10.0  # see `count_futile_rounds`
 BLURRED_ROUNDS = 2  # if rounding sets a limit anyway
 # A quadrature reads every step in its kernel, so its cost grows with the square of their
 # number. Its mesh is split no further once it has both grown by this factor and has so many steps.
@@ -47,6 +48,9 @@ def refine(w: Work, converged: bool) -> bool:
         return False
     if accurate:
         return False
+    if count_futile_rounds(w, excess) == FUTILE_ROUNDS:
+        fail(w, SINGULAR, NO_LOOKUP)
+        return False
     # Where steps can be implicit, those of a refined mesh are as soon as they would be unstable.
     parts = MOST_PARTS if excess < math.inf or w.stiffness.cost else MOST_PARTS_DIVERGED
     if accuracy.rounds == MOST_ROUNDS or steps > min(w.options.max_steps // parts, affordable(w)):
@@ -61,6 +65,22 @@ def refine(w: Work, converged: bool) -> bool:
     accuracy.rounds += 1
     accuracy.last_excess = math.inf if unstable or grading else excess
     return True
+
+
+def count_futile_rounds(w: Work, excess: float) -> int:
+    """How many rounds have left a huge excess as it was, with λ much the same.
+
+    That shows a stage on a pole of f's slope. An unstable λ would change beyond recognition.
+    """
+    accuracy = w.accuracy
+    lam = largest_lam(w)
+    if accuracy.rounds == 0:
+        accuracy.futile = 0
+    elif max(accuracy.seen_excess / 2, HUGE_EXCESS) < excess < math.inf:
+        accuracy.futile += accuracy.seen_lam / SAME_LAM < lam < accuracy.seen_lam * SAME_LAM
+    accuracy.seen_excess = excess
+    accuracy.seen_lam = lam
+    return accuracy.futile
 
 
 def affordable(w: Work) -> int:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from .breakpoints import reads_state
 from .lookups import hold, probe
 from .newton import READ, READER, Z_ROW, is_delayed, strength
+from .onsets import is_sliver
 from .primitives import SCRATCH_SLOT, TINY, inline
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Stiffness:
     since: int  # the first step of this kind
     next_check: int
     wait: float  # between two checks of explicit steps
+    rate: float  # the fastest decay, at the last check
     explicit_reach: float  # of the last explicit step
     least_step: float  # a step outside these two is judged at once
     most_step: float
@@ -67,11 +69,14 @@ def begin_stiffness(w: Work) -> None:
 def choose_kind(w: Work, n: int, end: float) -> None:
     """Decide whether the next try at step n is to be implicit."""
     stiffness = w.stiffness
+    h = end - w.mesh.time
     usual = stiffness.least_step <= w.control.h <= stiffness.most_step
     due = n >= stiffness.next_check or not usual
     if stiffness.cost and (due or w.accuracy.rounds):
-        reconsider(w, n, end - w.mesh.time, due)
+        reconsider(w, n, h, due)
     w.mesh.implicit[n] = stiffness.implicit
+    if stiffness.implicit and is_sliver(w, h) and h * stiffness.rate < 1:
+        w.mesh.implicit[n] = 0  # as `onsets` needs
 
 
 def reconsider(w: Work, n: int, h: float, due: bool) -> None:
@@ -82,6 +87,7 @@ def reconsider(w: Work, n: int, h: float, due: bool) -> None:
     """
     stiffness = w.stiffness
     rate = decay_rate(w, n, h)
+    stiffness.rate = rate
     reach = rate * w.control.h
     taken = n - stiffness.since
     if w.accuracy.rounds and rate * h > UNSTABLE_REACH and not stiffness.implicit:

@@ -19,10 +19,11 @@ from nddekit.backends.tensor.records import make_work
 from nddekit.backends.tensor.switches.follower import Follower
 from nddekit.backends.tensor.switches.reading import Levels
 from nddekit.engine.mesh import sample
+from nddekit.engine.outcome import OK
 from nddekit.engine.problem import Problem, Wiring
 from nddekit.engine.settings import Settings
 from nddekit.engine.work import Work
-from nddekit.errors import STIFF_BACKPROP
+from nddekit.errors import SolveError
 from nddekit.models.pieces import Past
 
 from .equation_run import EquationRun
@@ -178,7 +179,12 @@ def backprop_equation(pilot: EquationRun, times: np.ndarray) -> Run:
         alphas = [functools.partial(time, p) for time in equation.torch_times]
         field = GraphField(rows, functools.partial(equation.torch_rhs, p), alphas, True)
         w = works[member] = _solve(problem, equation.compiled.wiring, field, member)
-        check(w, lambda j: equation.lowered.lookups[j].text, pilot.used, STIFF_BACKPROP)
+        if w.outcome.status != OK:  # although the pilot got through
+            raise SolveError(
+                f"gradient='backprop' stopped near t = {w.mesh.time:.6g}. It cannot take implicit "
+                "steps, or a root whose base passes through zero. Leave the option out.",
+                w.mesh.time,
+            )
     return BackpropRun(works, pilot, x, problem)
 
 

@@ -39,7 +39,7 @@ KEPT_IMAGE_BYTES = 8e6
 CHANGED = 1e-4  # a field whose value moves by this fraction is not the one that was solved
 
 
-def check(w: Work, name: Callable[[int], str], past: Past, stiff: str = errors.STIFF_FIELD) -> None:
+def check(w: Work, name: Callable[[int], str], past: Past) -> None:
     """Raise or warn, if the status calls for it. `name` says how to refer to a lookup."""
     status = w.outcome.status
     culprit = w.outcome.culprit
@@ -49,7 +49,7 @@ def check(w: Work, name: Callable[[int], str], past: Past, stiff: str = errors.S
         blamed = "the state" if culprit == outcome.NO_LOOKUP else name(culprit)
         lag = w.lookups.lag[culprit]
         limit = w.options.max_steps
-        raise errors.failure(status, w.mesh.time, blamed, lag, limit, undefined_part(past), stiff)
+        raise errors.failure(status, w.mesh.time, blamed, lag, limit, undefined_part(past))
 
 
 def require_located(lost: tuple[float, str] | None) -> None:
