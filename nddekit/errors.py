@@ -20,7 +20,7 @@ UNRESOLVED = (
 )
 STIFF_FIELD = " A stiff model needs implicit steps: write it as an nk.equation."
 SINGULAR = (
-    "The gradient would be wrong, since finer steps do not lessen its error. The right-hand side "
+    "The gradient would be wrong, since finer steps hardly lessen its error. The right-hand side "
     "seems to have an infinite slope, as abs(y)**0.5 has at y = 0. An nk.equation can "
     "differentiate a root whose base passes through zero. Or round it off, as (y**2 + 1e-8)**0.25."
 )

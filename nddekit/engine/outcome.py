@@ -23,7 +23,7 @@ OUTSIDE = 12  # a lookup reads beyond its source
 UNRESOLVED = 13  # the gradient could not be confirmed to its tolerance
 CHATTER = 14  # an event happens again and again in no time
 DEEP = 15  # as STEP_LIMIT or CRAWLING, where most steps followed a state that is next to nothing
-SINGULAR = 16  # the gradient's error is large, and finer meshes do not lessen it
+SINGULAR = 16  # the gradient's error is large, and finer meshes hardly lessen it
 
 NO_LOOKUP = -1
 # A solve that breaks down is said to blow up if x has grown by GROWN. From rest that says nothing,

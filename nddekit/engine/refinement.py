@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from .work import Work
 
 MOST_ROUNDS = 16
-FUTILE_ROUNDS, HUGE_EXCESS, SAME_LAM = 3, 1e3, 10.0  # see `count_futile_rounds`
+# A round is futile if it leaves a large excess, and gains little, while λ stays much the same.
+LARGE_EXCESS, LITTLE_GAIN, SAME_LAM = 100.0, 8.0, 30.0
+FUTILE_ROUNDS, FUTILE_GROWTH = 3, 4  # give up after so many, once the mesh has grown this much
 BLURRED_ROUNDS = 2  # if rounding sets a limit anyway
 # A quadrature reads every step in its kernel, so its cost grows with the square of their
 # number. Its mesh is split no further once it has both grown by this factor and has so many steps.
@@ -48,7 +50,8 @@ def refine(w: Work, converged: bool) -> bool:
         return False
     if accurate:
         return False
-    if count_futile_rounds(w, excess) == FUTILE_ROUNDS:
+    futile = count_futile_rounds(w, excess) >= FUTILE_ROUNDS
+    if futile and excess > LARGE_EXCESS and steps > FUTILE_GROWTH * accuracy.first_steps:
         fail(w, SINGULAR, NO_LOOKUP)
         return False
     # Where steps can be implicit, those of a refined mesh are as soon as they would be unstable.
@@ -68,15 +71,15 @@ def refine(w: Work, converged: bool) -> bool:
 
 
 def count_futile_rounds(w: Work, excess: float) -> int:
-    """How many rounds have left a huge excess as it was, with λ much the same.
+    """How many rounds have been futile.
 
-    That shows a stage on a pole of f's slope. An unstable λ would change beyond recognition.
+    They show a stage on a pole of f's slope. An unstable λ would change beyond recognition.
     """
     accuracy = w.accuracy
     lam = largest_lam(w)
     if accuracy.rounds == 0:
         accuracy.futile = 0
-    elif max(accuracy.seen_excess / 2, HUGE_EXCESS) < excess < math.inf:
+    elif max(accuracy.seen_excess / LITTLE_GAIN, LARGE_EXCESS) < excess < math.inf:
         accuracy.futile += accuracy.seen_lam / SAME_LAM < lam < accuracy.seen_lam * SAME_LAM
     accuracy.seen_excess = excess
     accuracy.seen_lam = lam
