@@ -144,3 +144,11 @@ def test_a_continuation_takes_its_own_earlier_steps_and_not_those_of_the_last_so
     solutions = [nk.solve(basic(), height, [0, 1]) for height in (1.0, 2.0, 3.0)]
     ends = [nk.solve(basic(), earlier, [1, 2]).x[-1].item() for earlier in solutions[::-1]]
     assert ends == approx([-1.5, -1, -0.5])
+
+
+def test_a_long_chaotic_solution_is_continued_alike_with_and_without_gradients():
+    model = nk.systems.mackey_glass()
+    earlier = nk.solve(model, 1.2, [-10_000, 0])
+    with torch.no_grad():
+        expected = nk.solve(model, earlier, [0, 100]).x[-1].item()
+    assert nk.solve(model, earlier, [0, 100]).x[-1].item() == approx(expected, abs=1e-5)

@@ -75,6 +75,14 @@ def evaluate(table: np.ndarray, coef: Array, s: Array, sloping: bool = False) ->
     return polynomial(terms, u)
 
 
+def quartics(values: Array) -> Array:
+    """From values at every other point, (pieces, points, numbers), to coefficients."""
+    matrix: Any = values.new_tensor(QUARTIC) if isinstance(values, Tensor) else QUARTIC
+    coef = matrix @ (values - values[:, :1])  # exact for a constant
+    coef[:, 0] += values[:, 0]
+    return coef
+
+
 def polynomial(terms: Sequence[Array], u: Array) -> Array:
     """terms[0] + terms[1] u + terms[2] u² + ..."""
     value = terms[-1]
@@ -113,7 +121,9 @@ class Past(NamedTuple):
     @classmethod
     def between(cls, knots: np.ndarray, coef: Array, start: Array, level: ArrayLike) -> "Past":
         """Pieces between knots that end at the initial time, with a level for each knot."""
-        return cls(tabulate(knots, np.append(np.diff(knots), 1.0), level), coef, start)
+        table = tabulate(knots, 1.0, level)
+        table[:-1, WIDTH] = knots[1:] - knots[:-1]
+        return cls(table, coef, start)
 
     def jumping_to(self, start: Array) -> "Past":
         """The same history, followed by a jump to `start` at the initial time."""

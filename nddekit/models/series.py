@@ -152,14 +152,14 @@ class FrozenSeries:
         end = times.item(-1)
         if not (t0 <= end or t0 <= max(_latest(times), float(np.float32(end)))):  # t may be float32
             raise _beyond_end(times, t0)
-        last = times.searchsorted(t0)
+        last = int(times.searchsorted(t0))
         rows = np.concatenate([table[first : last + 1], table[:1]])
         rows[0, LEVEL] = OPENING
         rows[:, LATEST] = np.inf
         rows[-1, LEFT] = t0
-        if last < len(times) and times[last] == t0:
+        if last < len(times) and times.item(last) == t0:
             start = coef[last + 1, 0, ...]
-            rows[-1, LEVEL] = min(table[last + 1, LEVEL], 1)
+            rows[-1, LEVEL] = min(table.item(last + 1, LEVEL), 1)
         else:
             u = (t0 - table.item(last, LEFT)) / table.item(last, WIDTH)
             start = polynomial([*coef[last : last + 1].swapaxes(0, 1)], u)[0, ...]
@@ -187,51 +187,54 @@ def _beyond_end(times: np.ndarray, t: float) -> ValueError:
 
 def _pieces(kind: str, times: np.ndarray, y: Array) -> tuple[np.ndarray, Any]:
     """`Series.pieces`, for values that are a tensor or an array."""
-    join: Any = torch.concatenate if isinstance(y, Tensor) else np.concatenate
-    width = times[1:] - times[:-1]
+    count = len(times)
+    level = LEVELS[kind]
+    short = count <= SHORT
+    table = (_table if short else _table.__wrapped__)(level, times.tobytes()).copy()
+    width = table[1:-1, WIDTH]
+    shape = count + 1, 1 + level, *y.shape[1:]
+    coef: Any = y.new_zeros(shape) if isinstance(y, Tensor) else np.zeros(shape)
+    coef[0, 0] = y[0]
+    coef[1:, 0] = y
     rise = y[1:] - y[:-1]
-    if kind != "cubic" or len(y) <= 2:
-        terms = _with_ends(rise[:, None][:, : LEVELS[kind]])
-    elif len(y) <= SHORT:
-        matrix = _like(_spline_matrix(width.tobytes()), y)
-        terms = (matrix @ rise.reshape(len(rise), -1)).reshape(len(y) + 1, 3, *y.shape[1:])
-    else:
-        terms = _spline_terms(width, torch.as_tensor(rise))
-        terms = terms if isinstance(y, Tensor) else terms.numpy()
-    coef = join([join([y[:1], y])[:, None], terms], 1)
-
-    left = np.concatenate([times[:1] - 1, times])
-    table = tabulate(left, 1.0, LEVELS[kind], latest=times[-1])
-    table[1:-1, WIDTH] = width
-    table[1, LEVEL] = min(LEVELS[kind], 1)
+    if kind == "cubic" and count > 2:
+        if short:
+            terms = _like(_spline_matrix(width.tobytes()), y) @ rise.reshape(count - 1, -1)
+        else:
+            terms = _spline_terms(width, torch.as_tensor(rise))
+        coef[1:-1, 1:] = terms.reshape(count - 1, level, *shape[2:])
+    elif level:
+        coef[1:-1, 1] = rise
     if kind != "cubic" and not getattr(y, "requires_grad", False):  # no change, so no breakpoint
-        change = coef[:, 0] if kind == "previous" else coef[:, 1] / _column(table[:, WIDTH], y)
-        same = (change[1:] == change[:-1]).reshape(len(y), -1).all(1)
+        change = coef[:, level].reshape(count + 1, -1)
+        if level:
+            change = change / _like(table[:, WIDTH, None], y)
+        same = change[1:] == change[:-1]
+        same = same[:, 0] if same.shape[1] == 1 else same.all(1)
         table[1:, LEVEL][same.cpu().numpy() if isinstance(same, Tensor) else same] = SMOOTH
     return table, coef
+
+
+@functools.lru_cache(maxsize=16)
+def _table(level: int, times: bytes) -> np.ndarray:
+    """The table of `Series.pieces`, with a breakpoint at every sample."""
+    s = np.frombuffer(times)
+    table = tabulate(np.append(s[0] - 1, s), 1.0, level, latest=s[-1])
+    table[1:-1, WIDTH] = np.diff(s)
+    table[1, LEVEL] = min(level, 1)
+    return table
 
 
 def _like(numbers: np.ndarray, like: Array) -> Array:
     return like.new_tensor(numbers) if isinstance(like, Tensor) else numbers
 
 
-def _column(numbers: np.ndarray, like: Array) -> Array:
-    return _like(numbers, like).reshape(-1, *[1] * (like.ndim - 1))
-
-
-def _with_ends(terms: Array) -> Array:
-    """Each piece's coefficients of u, u², ..., with zeros for the constant piece at each end."""
-    padded = _like(np.zeros((len(terms) + 2, *terms.shape[1:])), terms)
-    padded[1:-1] = terms
-    return padded
-
-
 def _spline_terms(width: np.ndarray, rise: Tensor) -> Tensor:
-    h = _column(width, rise)
+    """Each piece's coefficients of u, u² and u³."""
+    h = rise.new_tensor(width).reshape(-1, *[1] * (rise.ndim - 1))
     slopes = _spline_slopes(width, h, rise / h)
     first, last = h * slopes[:-1], h * slopes[1:]
-    terms = [first, 3 * rise - 2 * first - last, first + last - 2 * rise]
-    return _with_ends(torch.stack(terms, 1))
+    return torch.stack([first, 3 * rise - 2 * first - last, first + last - 2 * rise], 1)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,8 +1,9 @@
 """A user's history function, however it is written, as a function from n times to (n, *shape)."""
 
 import contextlib
-import itertools
+import functools
 import math
+import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nddekit.arrays import as_numbers, as_tensor
+from nddekit.arrays import as_tensor
 
 from .sampling import Function
 
@@ -36,7 +37,7 @@ class OverTimes:
 
     way: Function
     watchable: Function
-    example: Tensor  # the result for one time
+    example: Tensor  # the result for the initial time
     together: bool  # whether it takes many times at once
 
     def __call__(self, s: Tensor) -> Tensor:
@@ -63,10 +64,10 @@ def over_times(history: Callable[..., Any], t0: float, device: Tensor | str) -> 
 
     def number_by_number(s: Tensor) -> Tensor:
         rows = [*map(history, s.tolist())]
-        if {*map(type, rows)} == {list} and len({*map(len, rows)}) == 1:  # one row is read sooner
-            flat = as_tensor(as_numbers([*itertools.chain(*rows)], NAME), NAME)
+        if type(rows[0]) in (list, tuple) and _alike(rows):  # one long row is read sooner
+            flat = _as_row(functools.reduce(operator.iadd, rows, []))
             return flat.reshape(len(rows), len(rows[0]), *flat.shape[1:])
-        return as_tensor(rows, NAME)
+        return _as_row(rows)
 
     def tensor_by_tensor(s: Tensor) -> Tensor:
         return as_tensor([history(time) for time in s.to(where)], NAME)
@@ -99,6 +100,19 @@ def over_times(history: Callable[..., Any], t0: float, device: Tensor | str) -> 
             "`lambda s: torch.sin(s)[:, None]`."
         )
     )
+
+
+def _alike(rows: list[Any]) -> bool:
+    return len({*map(type, rows)}) == 1 and len({*map(len, rows)}) == 1
+
+
+def _as_row(entries: list[Any]) -> Tensor:
+    """`as_tensor`. Only real numbers have a float for their sum, which is the quickest check."""
+    if entries and isinstance(entries[0], float):
+        with contextlib.suppress(TypeError):
+            if isinstance(sum(entries), float):
+                return torch.from_numpy(np.fromiter(entries, float, len(entries)))
+    return as_tensor(entries, NAME)
 
 
 def largest_weight(function: object) -> Tensor | None:

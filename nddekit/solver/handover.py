@@ -1,7 +1,7 @@
 """An earlier solution's steps, which are already quartics, as the history of a later solve.
 
 Steps that resolve x need not resolve its derivatives: at an equilibrium any step will do for x.
-So if gradients are wanted, the steps come from a sweep, whose own error control refines them.
+So if gradients are wanted, they are cut wherever the error control of one sweep would cut them.
 """
 
 import functools
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from nddekit.backends.compiled.driver import Steps
 from nddekit.backends.tensor.torch_internals import bare_apply
-from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, OPENING, TERMS, WIDTH
-from nddekit.models.pieces import QUARTIC, SPREAD, Past
+from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, OPENING, SMOOTH, TERMS, WIDTH
+from nddekit.models.pieces import QUARTIC, SPREAD, Past, evaluate, quartics
 
 from .run import Run
 from .sampling import MARGIN, MAX_PIECES, scattered
 
 FIRST_PROBES = 32  # times at which that sweep's loss reads the solution
+SAME_KNOT = 1e-6  # of a step
 POWERS = np.arange(TERMS)
 
 
@@ -28,21 +29,6 @@ def handed_over(run: Run, steps: Steps, far: float, t0: float, slack: float, sto
 
     If `stop`, the later steps will stop on their knots where the gradient needs that.
     """
-    past = _cut(steps, far, t0, slack)
-    if not (run.inputs and torch.is_grad_enabled()):
-        return past
-    table, coef, start = past
-    if not run.settings.options.dt:
-        finer = _resolved(run, far, t0, len(start))
-        refined = len(finer.coef) > len(steps.coef) and finer.end >= t0
-        if refined:
-            table, coef, _ = _cut(finer, far, t0, slack)
-        if stop:
-            _mark_stops(table, refined)
-    return Past(table, *_with_gradient(run, Past(table, coef, start), t0 - slack, *run.inputs))
-
-
-def _cut(steps: Steps, far: float, t0: float, slack: float) -> Past:
     lefts = steps.table[1:-1, LEFT]
     last = lefts.searchsorted(t0 - slack)
     first = min(lefts.searchsorted(far, "right"), last)
@@ -50,8 +36,44 @@ def _cut(steps: Steps, far: float, t0: float, slack: float) -> Past:
     table[0, LEVEL] = OPENING
     table[0, EARLIEST] = far - 2 * MARGIN * (t0 - far) - slack
     table[-1, : DETAIL + 1] = t0, 1, 1, np.inf
-    powers = ((t0 - table.item(-2, LEFT)) / table.item(-2, WIDTH)) ** POWERS
-    return Past(table, steps.coef[first : last + 1], powers.dot(steps.coef[last]))
+    u = (t0 - table.item(-2, LEFT)) / table.item(-2, WIDTH)
+    past = Past(table, steps.coef[first : last + 1], (u**POWERS).dot(steps.coef[last]))
+    if not (run.inputs and torch.is_grad_enabled()):
+        return past
+    if not run.settings.options.dt:
+        knots = _resolving(run, far, t0, len(past.start))
+        refined = len(knots) > last - first
+        if refined:
+            past = _split(past, knots)
+        if stop:
+            _mark_stops(past.table, refined)
+    return Past(past.table, *_with_gradient(run, past, t0 - slack, *run.inputs))
+
+
+def _resolving(run: Run, far: float, t0: float, states: int) -> np.ndarray:
+    """Knots between far and t0 that resolve the gradient of a random sum of values there."""
+    count = FIRST_PROBES
+    while True:
+        steps = run.swept(far + (t0 - far) * scattered(count), _weights(count, states))
+        lefts = steps.table[:-1, LEFT]
+        knots = lefts[lefts.searchsorted(far, "right") : lefts.searchsorted(t0)]
+        if len(knots) <= count or count >= MAX_PIECES:
+            return knots
+        count = 2 ** len(knots).bit_length()
+
+
+def _split(past: Past, knots: np.ndarray) -> Past:
+    """The same polynomials, cut at these knots too. A sweep's own may stray, if x is chaotic."""
+    old = past.table[:, LEFT]
+    after = old.searchsorted(knots)
+    room = np.minimum(knots - old[after - 1], old[after] - knots)
+    knots = np.union1d(old, knots[room > SAME_KNOT * (old[after] - old[after - 1])])
+    table = past.table[old.searchsorted(knots, "right") - 1]
+    table[table[:, LEFT] != knots, LEVEL] = SMOOTH
+    table[:, LEFT] = knots
+    table[:-1, WIDTH] = np.diff(knots)
+    values = evaluate(past.table, past.coef, table[:-1, :2].dot(SPREAD))
+    return Past(table, quartics(values), past.start)
 
 
 def _mark_stops(table: np.ndarray, refined: bool) -> None:
@@ -66,17 +88,6 @@ def _mark_stops(table: np.ndarray, refined: bool) -> None:
         spare = before[:, WIDTH] + after[:, WIDTH] < before[:, DETAIL]
         np.copyto(levels[1:-1:2], after[:, LEVEL], where=spare)
     table[:, LEVEL] = levels
-
-
-def _resolved(run: Run, far: float, t0: float, states: int) -> Steps:
-    """Steps that resolve the gradient of a random sum of values, with a value for every step."""
-    count = FIRST_PROBES
-    while True:
-        steps = run.swept(far + (t0 - far) * scattered(count), _weights(count, states))
-        first, last = steps.table[:, LEFT].searchsorted((far, t0))
-        if last - first <= count or count >= MAX_PIECES:
-            return steps
-        count = 2 ** int(last - first).bit_length()
 
 
 @functools.lru_cache(maxsize=4)
@@ -98,7 +109,7 @@ class _Pieces(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, by_coef: Tensor, by_start: Tensor) -> tuple[Tensor | None, ...]:
-        times = np.append(ctx.pieces[:, :2].dot(SPREAD), ctx.end)
+        times = np.concatenate([ctx.pieces[:, :2].dot(SPREAD).ravel(), [ctx.end]])
         at_points = (QUARTIC.T @ by_coef.numpy(force=True)).reshape(len(times) - 1, -1)
         by_values = torch.from_numpy(np.concatenate([at_points, by_start.numpy(force=True)[None]]))
         return None, None, None, *ctx.run.pull(times, by_values, by_coef, by_start)

@@ -157,7 +157,7 @@ class History:
         if self.sloped:
             past = refusing_corners(function.watchable, past, self.rtol)
         past = with_shifts(function.watchable, past)
-        return past.jumping_to(function(torch.tensor([end], dtype=torch.float64))[0])
+        return past.jumping_to(function.example[0])
 
     def _continue(self, earlier: Solution, reach: float) -> Past:
         """An earlier solution as a history, with its own history before it."""

@@ -80,6 +80,8 @@ def near_landmarks(at: Function, first: float, last: float) -> np.ndarray:
     """Times at and beside the landmarks of a function of one time, in order from first to last."""
     length = last - first
     zeros, periods = _zeros(at, first, last)
+    if not (zeros or periods):
+        return np.empty(0)
     usable = sorted(period for period in periods if length / MAX_PIECES < period < length)
     for period in usable[:MOST_BRANCHES]:
         turns = period * np.arange(-2, length / period + 1)

@@ -103,6 +103,8 @@ def _flat(array: Array, lead: int, shape: Sequence[int]) -> Array:
 
 def unpack(gradient: np.ndarray, shape: Sequence[int], wanted: Sequence[int]) -> Tensor:
     """Transpose `_flat` for pieces: from (piece, term, member, column) to the shape wanted."""
+    if not shape and gradient.size == math.prod(wanted):
+        return torch.from_numpy(gradient.reshape(wanted))
     whole = gradient.reshape(*gradient.shape[:2], *shape, gradient.shape[-1])
     summed = whole.sum(tuple(range(2, 2 + whole.ndim - len(wanted))))
     return torch.from_numpy(summed).sum_to_size(*wanted)

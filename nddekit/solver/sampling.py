@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nddekit.arrays import as_array
+from nddekit.arrays import all_finite, as_array
 from nddekit.backends.compiled.driver import NO_TIMES
 from nddekit.backends.tensor.capture import Watcher
 from nddekit.backends.tensor.switches.pulses import GOLDEN
-from nddekit.engine.mesh import DETAIL, SMOOTH, TERMS
-from nddekit.models.pieces import POINTS, QUARTIC, Past, polynomial
+from nddekit.engine.mesh import DETAIL, SMOOTH, TERMS, WIDTH
+from nddekit.models.pieces import POINTS, QUARTIC, Past, polynomial, quartics
 
 Function = Callable[[Tensor], Tensor]  # from n times to (n, *shape)
 
@@ -85,9 +85,12 @@ def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float)
     values = _values(function, knots[:-1], knots[1:], POINTS[::2])
     shape = values.shape[2:]
     values = values.reshape(len(values), TERMS, -1)
-    if not values.isfinite().all():
+    if not all_finite(values):
         values = _around_gaps(function, knots, values)
-    coef = _Quartics.apply(values)
+    if values.requires_grad or values.dtype is not torch.float64 or not values.is_cpu:
+        coef = _Quartics.apply(values)
+    else:
+        coef = torch.from_numpy(quartics(values.numpy()))  # which is far quicker
 
     levels = np.full(len(knots), level)
     terms = as_array(coef)
@@ -101,7 +104,7 @@ def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float)
         levels[1:-1][(gap > least * size).any(1)] = 0
     coef = coef.reshape(len(coef), TERMS, *shape)
     past = Past.between(knots, coef, coef[-1].sum(0), levels)
-    past.table[:-1, DETAIL] = np.diff(knots)
+    past.table[:-1, DETAIL] = past.table[:-1, WIDTH]
     return past
 
 
@@ -113,9 +116,7 @@ class _Quartics(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        coef = values.new_tensor(QUARTIC) @ (values - values[:, :1])  # exact for a constant
-        coef[:, 0] += values[:, 0]
-        return coef
+        return quartics(values)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Tensor:
@@ -222,16 +223,21 @@ class _Scan:
             raise ValueError(_TOO_ROUGH)
         sizes = np.where(np.isfinite(self.values), abs(self.values), 0)
         self.scale = (self.times[1:] - self.times[:-1]) @ sizes[1:] / (last - first)
-        changes = np.nan_to_num(abs(np.diff(self.values, axis=0)), posinf=0)
-        self.slope = changes.sum(0) / (last - first)
+        self.length = last - first
         self.corner = CORNER * (last - first)
         # A piece this narrow is not split. If a quartic still misses, the function jumps in it.
         self.sliver = max(SLIVER * (last - first), 10 * TIME_ROUNDING * max(abs(first), abs(last)))
 
+    @functools.cached_property
+    def slope(self) -> np.ndarray:
+        """The mean size of each number's slope."""
+        changes = np.nan_to_num(abs(np.diff(self.values, axis=0)), posinf=0)
+        return changes.sum(0) / self.length
+
     def _take(self, first: float, last: float, count: int, hints: np.ndarray) -> None:
-        self.times = np.sort(
-            np.append(first + (last - first) * scattered(count), hints), kind="stable"
-        )
+        self.times = first + (last - first) * scattered(count)
+        if len(hints):
+            self.times = np.sort(np.append(self.times, hints), kind="stable")
         values = self.function(torch.from_numpy(self.times))
         self.values = as_array(values).reshape(len(self.times), -1)
 
@@ -243,6 +249,8 @@ class _Scan:
         before, up, down, after = abs(rises[point + np.arange(4)[:, None], column])
         noise = FLOAT32_TOLERANCE * abs(self.values[point + 2, column])
         lone = np.minimum(up, down) > STANDS_OUT * np.maximum(before, after) + noise
+        if not lone.any():
+            return 0
         points = np.unique(point[lone])
         hinted = hints.searchsorted(self.times[np.stack([points, points + 4])])
         return int((hinted[0] == hinted[1]).sum())
@@ -274,9 +282,7 @@ class _Scan:
         bounds[[0, -1]] = 0, len(self.times)
         counts = bounds[1:] - bounds[:-1]  # of the scan's times in each piece
         theta = (self.times - left.repeat(counts)) / (right - left).repeat(counts)
-        terms = QUARTIC @ (values - values[:, :1])
-        terms[:, 0] += values[:, 0]
-        terms = terms.swapaxes(0, 1).repeat(counts, 1)
+        terms = quartics(values).swapaxes(0, 1).repeat(counts, 1)
         # Between its test points a quartic may be a few times worse with nothing amiss.
         allowed = (10 * self.allowed(values, left, right, tolerance)).repeat(counts, 0)
         excess = np.fmax.reduce(abs(polynomial(terms, theta[:, None]) - self.values) - allowed, 1)
@@ -307,14 +313,16 @@ def _split(scan: _Scan, knots: np.ndarray, tolerance: float) -> tuple[np.ndarray
     while 0 < len(left) <= MAX_PIECES:
         # The points stop short of a piece's ends. Two more look for a jump in those margins.
         edge = np.minimum(scan.sliver / (right - left), POINTS[0])[:, None]
-        wider = scan.on_pieces(left, right, np.hstack([edge, POINTS + 0 * edge, 1 - edge]))
+        wider = scan.on_pieces(left, right, np.concatenate([edge, POINTS + 0 * edge, 1 - edge], 1))
         values = wider[:, 1:-1]
         finite = np.isfinite(values)
         on_edge = (finite.any(1) & ~finite.all(1)).any(1)
         misfit = abs(MISFIT @ (values - values[:, :1])).max(1)  # exact for a constant
-        in_margins = abs(wider[:, [0, -1]] - wider[:, [1, -2]]).max(1)
+        in_margins = abs(wider[:, :: len(POINTS) + 1] - values[:, :: len(POINTS) - 1]).max(1)
         misfit = np.fmax(misfit, in_margins - MARGIN_SHARE * np.ptp(values, axis=1))
         bad = (misfit > scan.allowed(values, left, right, tolerance)).any(1) | on_edge
+        if not (bad.any() or scan.sloped):
+            break
         middle = (left + right) / 2
         narrow = right - left < scan.sliver
         jumps.extend(middle[bad & narrow & ~on_edge])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nddekit.engine.mesh import LEVEL, TERMS, WIDTH
-from nddekit.models.pieces import QUARTIC, SPREAD, Past, tabulate
+from nddekit.models.pieces import SPREAD, Past, quartics, tabulate
 
 from ..sampling import SLIVER
 from . import tape as op
@@ -196,9 +196,7 @@ class Piecewise:
             values.reshape(times.size, -1)[:, column] = found[n]
         if not math.isfinite(values.sum()):
             return None
-        coef = QUARTIC @ (values - values[:, :1])  # exact for a constant
-        coef[:, 0] += values[:, 0]
-        return Past(rows, coef[:-1], values[-1, 0])
+        return Past(rows, quartics(values[:-1]), values[-1, 0])
 
 
 def _run(
