@@ -139,8 +139,8 @@ class FrozenSeries:
 
     def past(self, t0: float, reach: float) -> Past:
         """The series as a history, from t0 - reach or earlier up to t0."""
-        first = 0  # a short one is taken whole, so that one past serves every delay
-        if len(self.times) > SHORT:
+        first = 0
+        if reach < np.inf:
             first = int(self.times.searchsorted(t0 - reach - 1e-9 * (reach + abs(t0))))
         kept = self.kept
         if kept is None or kept[0] != (t0, first):

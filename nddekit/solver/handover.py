@@ -42,7 +42,7 @@ def handed_over(run: Run, steps: Steps, far: float, t0: float, slack: float, sto
         return past
     if not run.settings.options.dt:
         knots = _resolving(run, far, t0, len(past.start))
-        refined = len(knots) > last - first
+        refined = len(knots) > len(past.coef) - 1
         if refined:
             past = _split(past, knots)
         if stop:

@@ -14,7 +14,7 @@ from nddekit.arrays import all_finite, as_array, as_numbers, only_numbers
 from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH
 from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
-from nddekit.models.series import FrozenSeries, Series
+from nddekit.models.series import SHORT, FrozenSeries, Series
 
 from .corners import least_change, with_corners
 from .functions import OverTimes, over_times
@@ -67,6 +67,9 @@ class History:
         self.reach = -1.0  # how far back `sampled` goes
         if not callable(given):
             self.sampled = _constant(given, t0)
+            self.reach = math.inf
+        elif isinstance(given, Series) and len(given.times) <= SHORT:  # one past serves any delay
+            self.sampled = given.frozen().past(t0, math.inf)
             self.reach = math.inf
         elif isinstance(given, Series):
             self.source = given.frozen()
