@@ -312,7 +312,7 @@ def test_the_jumps_of_a_table_reach_the_gradient_of_the_delay(scans):
 
 
 def test_tables_of_several_states_that_change_in_place(scans):
-    times = np.linspace(-1, 0, 2001)
+    times = np.linspace(-20, 0, 2001)
     first, second = 1 + times, np.ones(2001)
     across = interpolate.interp1d([-1, 0], [[0.0, 1.0], [1.0, 1.0]], copy=False)
     model = nk.equation(lambda t, x, y: (x(t - 1), y(t - 1)))()
@@ -333,3 +333,12 @@ def test_what_is_no_polynomial_of_its_tables_is_scanned(scans):
     areas = [area(f).item() for f in (lambda s: np.exp(line(s)), lambda s: line(2 * s), wave)]
     assert areas == approx([1 - 1 / math.e, -1, 0.125])
     assert len(scans) == 3
+
+
+def test_a_dense_table_does_not_set_the_steps():
+    times = np.linspace(-1, 0, 200_001)
+    values = np.cos(times)
+    model = nk.systems.decay(a=0.0, b=1.0, tau=1.0)
+    solution = nk.solve(model, lambda s: np.interp(s, times, values), [0, 1])
+    assert solution.x[-1].item() == approx(1 + math.sin(1))
+    assert solution.steps < 100

@@ -20,6 +20,7 @@ from .tape import Recorder, Symbols, Untaped
 
 Getter = Callable[[np.ndarray, list[Any]], Any]  # from a fingerprint's numbers, and what it holds
 
+MOST_KNOTS = 500  # steps stop on each, so a denser table is better scanned as a smooth curve
 ARITHMETIC = {
     op.ADD: operator.add,
     op.SUBTRACT: operator.sub,
@@ -162,7 +163,7 @@ class Piecewise:
 
     @np.errstate(all="ignore")
     def past(self, numbers: np.ndarray, held: list[Any], first: float, last: float) -> Past | None:
-        """The results on [first, last], or None if a table is out of order or undefined there."""
+        """The results on [first, last], or None if a table is dense, unsorted or undefined."""
         shifts = _run(self.timeless + self.shifts, numbers, {}, 0.0)
         tables = {}
         parts = []
@@ -178,6 +179,8 @@ class Piecewise:
             parts.append(knots[low:high])
             ends += [knots[end] for end in (0, len(knots) - 1) if low <= end < high]
         inner = parts[0] if len(parts) == 1 else np.unique(np.concatenate([[], *parts]))
+        if len(inner) > MOST_KNOTS:
+            return None
         knots = np.concatenate([[first], inner, [last]])
         rows = tabulate(knots, 1.0, min((table.level for table in tables.values()), default=0))
         rows[:-1, WIDTH] = knots[1:] - knots[:-1]
