@@ -51,6 +51,7 @@ SIGNS = {
     "fmod": lambda g: 2 * (g + 9 - (g + 9).fmod(9)) / 9 - 1,
     "bucketize": lambda g: 2 * torch.bucketize(g, torch.zeros(1, dtype=g.dtype)) - 1,
     "threshold": lambda g: nn.functional.threshold(g, 0, -2.0) - g.relu() + 1,
+    "normalize": lambda g: nn.functional.normalize(g[None], dim=0)[0],
     "if": branch,
     "nested": lambda g: branch(g.sign() - 0.5),
 }
@@ -60,6 +61,18 @@ def relay(x0, tau, c):
     """x(2) for x' = -x - sign(x(t - tau) - c), if it switches once, after x has fallen to c."""
     switch = ((x0 + 1) / (c + 1)).log() + tau
     return (x0 + 1) * math.exp(-2) + 1 - 2 * (switch - 2).exp()
+
+
+@pytest.mark.parametrize("name", SIGNS)
+def test_a_relay_whose_argument_is_a_straight_line(name):
+    """Its crossing is then placed exactly. The second state is 2 (2 - tau - 0.4) - 2 at the end."""
+    tau = leaf(0.7)
+
+    def field(t, x, y):
+        return torch.stack([1 + 0 * x[0], SIGNS[name](y[0] - 0.4) + 0 * x[0]])
+
+    x = nk.solve(nk.DDE(field, tau), torch.zeros(2, dtype=torch.float64), [0, 2]).x[-1, 1]
+    assert [x.item(), torch.autograd.grad(x, tau)[0].item()] == approx([-0.2, -2], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", SIGNS)
@@ -285,7 +298,6 @@ def test_a_step_behind_a_corner_or_at_a_learned_edge(name, stepping):
 UNSEEN = {
     "quotient": lambda y, c: (y - c).sin() * ((y - c) ** 2).rsqrt(),
     "norm": lambda y, c: (y - c) / (y - c).norm(),
-    "normalize": lambda y, c: nn.functional.normalize((y - c)[None], dim=0)[0],
     "bool": lambda y, c: (y - c).relu().bool(),
     "atan2": lambda y, c: torch.atan2(y - c, -torch.ones_like(y)),
 }

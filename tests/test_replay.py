@@ -445,3 +445,13 @@ def test_a_float32_gradient_in_a_delay_that_nearly_cancels(seed):
 
     fine = by_delays(torch.float64, method="rk4", dt=0.002)
     assert (by_delays(torch.float32) - fine).abs().max() < 1e-3 * fine.abs().max()
+
+
+def test_steps_stop_on_the_corners_of_an_operation_in_place():
+    """Until t = 1 the delayed state is the history s, so x(1) is the integral of relu(s + c)."""
+    c = torch.tensor(0.37, dtype=torch.float64, requires_grad=True)
+    model = nk.DDE(lambda t, x, y: F.relu(y + c, inplace=True), 1.0)
+    line = nk.Series([-1, 0], torch.tensor([[-1.0], [0.0]], dtype=torch.float64))
+    solution = nk.solve(model, line, [0, 1])
+    assert solution.compiled
+    assert torch.autograd.grad(solution.x[-1, 0], c)[0].item() == pytest.approx(0.37, rel=1e-7)

@@ -94,6 +94,8 @@ class Translation:
         args = self._values(step.args)
         kwargs = {key: self._values(x) for key, x in step.kwargs.items() if key != "inplace"}
         kwargs.pop("out", None)
+        if step.in_place:  # a corner or a gauge keeps its argument, which is about to be written to
+            args = (Value(self.builder, args[0].places.clone()), *args[1:])
         if self.adaptive and name in ("pow", "rpow", "square"):
             self._note_power(*((*args, 2)[:2] if name != "rpow" else args[::-1]))
         if name not in ops.CORNERED:

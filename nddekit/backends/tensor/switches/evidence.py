@@ -5,13 +5,14 @@ stop on them all would be slow and needless. So a switch of the state is held on
 seen to jump at it, and a large one is tested less often with each test that it passes.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .locating import Search, Trial
+from .locating import Search, Trial, sliver
 from .reading import Key, Levels, numbers
 
 SMALL = 8  # entries; a switch with no more has every one of its crossings tested
@@ -21,6 +22,7 @@ ROUNDING_UNITS = 30  # by which f may change without that being a jump
 STEEPEST = 100  # times its mean slope in the step: a change of f that is no steeper is no jump
 
 ZOOMS = 12  # halvings of a step that a hidden jump must outlast
+SURE_ZOOMS = 3  # or this many, if f is then undefined
 PERSISTENCE = 0.7  # at each, a jump keeps its size, a corner halves, and a smooth bend quarters
 
 
@@ -85,9 +87,11 @@ class Suspect:
         crossing = Search(trial, [self.key], entry).first()
         if crossing is None:
             return False
-        jump = largest(trial(crossing.high).value - trial(crossing.low).value)
+        # The crossing may have been placed just on zero, where heaviside(g, 0) has yet to jump.
+        beyond = crossing.high + sliver(torch.finfo(trial(0.0).value.dtype).eps)
+        jump = largest(trial(beyond).value - trial(crossing.low).value)
         slope = max(largest(trial(theta).value - trial(0.0).value) for theta in (0.5, 1.0))
-        if jump > noise + STEEPEST * slope * (crossing.high - crossing.low):
+        if jump > noise + STEEPEST * slope * (beyond - crossing.low):
             return True
         self.passes += 1
         return False
@@ -103,10 +107,13 @@ def hidden_jump(trial: Trial, noise: float) -> bool:
     low = 0.0
     width = 1.0
     size = 0.0
-    for _ in range(ZOOMS):
+    for zoom in range(ZOOMS):
         width /= 2
         before = size
-        size, low = max((bend(left, width), left) for left in (low, low + width))
+        bends = [(bend(left, width), left) for left in (low, low + width)]
+        if any(math.isnan(found) for found, _ in bends):  # as relu(g) / g is, just on its jump
+            return zoom >= SURE_ZOOMS
+        size, low = max(bends)
         if not size > max(noise, PERSISTENCE * before):
             return False
     return True

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from nddekit.engine.resolution import PHASE, RATIO, TRANSITION
 
+SHARP = 1e-12  # the width over which `normalize` smooths its jump by default
+
 Operand = Any  # a tensor or a number
 Cells = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from levels to their cells' ends
 
@@ -65,6 +67,12 @@ def times_sign(k: Operand, g: Tensor) -> Form:
 
 def _heaviside(input: Tensor, values: Tensor) -> Form:
     return _sign(input)._replace(result=lambda level: torch.where(level == 1, values, level / 2))
+
+
+def _normalize(input: Tensor, dim: Any = 1, eps: float = SHARP, **_: Any) -> Form | None:
+    """A vector with one entry becomes its sign."""
+    single = isinstance(dim, int) and input.shape[dim] == 1
+    return _sign(input) if single and eps <= SHARP else None
 
 
 def _copysign(input: Tensor, other: Operand) -> Form | None:
@@ -186,6 +194,7 @@ SWITCHES: dict[str, Callable[..., Form | None]] = by_name(
         "signbit": lambda input: Form(-input, input.signbit(), TWO_SIDES, torch.clone),
         "heaviside": _heaviside,
         "copysign": _copysign,
+        "normalize": _normalize,
         "floor": functools.partial(_rounded, "floor"),
         "ceil": functools.partial(_rounded, "ceil"),
         "round": functools.partial(_rounded, "round"),
@@ -205,10 +214,18 @@ SWITCHES: dict[str, Callable[..., Form | None]] = by_name(
         "hardshrink": _hardshrink,
     }
 )
-JUMPS = SWITCHES.keys() - {"to", "type", "type_as", "div", "divide"}  # those seldom switch
+JUMPS = SWITCHES.keys() - {
+    "to",
+    "type",
+    "type_as",
+    "div",
+    "divide",
+    "normalize",
+}  # those seldom switch
 SIGN = "g / abs(g)"
 # Autograd fails on these, though their derivative is 0. So their results always come from the form.
 UNDIFFERENTIABLE = {"heaviside", "floor_divide", "floordiv", "ifloordiv", "rfloordiv", SIGN}
+UNDIFFERENTIABLE |= {"normalize"}  # whose own slope is huge within SHARP of zero
 # A corner in time can hide a pulse, as in relu(1 - abs(t - c)). One in the state matters only to
 # the gradient, whose integrand jumps there.
 CORNERS: dict[str, Callable[..., Form | None]] = by_name(

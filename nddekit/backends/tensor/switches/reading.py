@@ -262,7 +262,8 @@ class Reading(TorchFunctionMode):
         bending = bits & TIME and self.whole
         rule = ops.SWITCHES.get(name) or (ops.CORNERS.get(name) if cornering or bending else None)
         replaced = name in ops.UNDIFFERENTIABLE
-        if rule is None or "out" in kwargs or not (self.whole or replaced or key in self.held):
+        elsewhere = kwargs.get("out") is not None
+        if rule is None or elsewhere or not (self.whole or replaced or key in self.held):
             return None
         if not any(x.is_floating_point() and self._bits(x) for x in _tensors((args, kwargs))):
             return None

@@ -21,7 +21,7 @@ UNTRACKED = "breakpoints=False lets steps pass over `{}`. Leave that option out.
 RANDOM = "the field is random, so `{}` switches at no definite time. Call eval() on it."
 HIDDEN = (
     "it comes from no comparison that the solver can see. It may be a quotient such as "
-    "g / g.norm() or normalize(g), a cast by bool(), the branch cut of atan2 or angle, argmax or "
+    "g / g.norm(), a cast by bool(), the branch cut of atan2 or angle, argmax or "
     "the like, TorchScript, or a number that has left PyTorch, as by item(). Write it with "
     "comparisons of tensors, as in torch.where(y > c, a, b)."
 )
