@@ -340,3 +340,44 @@ def test_a_function_that_is_met_again_is_read_afresh_if_anything_changed(monkeyp
     tensor.requires_grad_()
     nk.solve(linear(a=1.0, tau=0.5), histories[5], [0, 0.5]).x[-1].backward()
     assert tensor.grad.item() == pytest.approx(0.5)
+
+
+BUFFER = np.zeros(1)
+CENTRE = np.array([-0.45])
+
+
+def filling(s):
+    BUFFER[0] = math.cos(s)
+    return BUFFER
+
+
+def rebinding(s):
+    u = s
+    u += 1
+    return s * u
+
+
+@pytest.mark.parametrize(
+    ("history", "area"),
+    [
+        (lambda s: 1 + s + np.sum(np.exp(-(((s - CENTRE) / 0.05) ** 2))), 0.5 + math.pi**0.5 / 20),
+        (lambda s: 1 + s + (1 if np.any(abs(s - CENTRE) < 0.05) else 0), 0.6),
+        (lambda s: torch.ones_like(s) * s.max(), -0.5),
+        (lambda s: (s > -0.3) + (s > -0.6), 0.9),
+        (lambda s: 1.0 * ((abs(s + 0.4) < 0.01) + (abs(s + 0.385) < 0.01)), 0.04),
+        (filling, math.sin(1)),
+        (rebinding, -1 / 6),
+    ],
+)
+def test_a_function_means_what_it_gives_for_one_time(history, area):
+    model = nk.systems.decay(a=0.0, b=1.0, tau=1.0)
+    assert nk.solve(model, history, [0, 1], x0=0.0).x[-1].item() == approx(area)
+
+
+@pytest.mark.parametrize(("dtype", "rel"), [(torch.float64, 1e-6), (torch.float32, 1e-4)])
+@pytest.mark.parametrize("corner", [0.5, 0.37])
+def test_the_corners_of_a_scanned_history_reach_the_gradient_of_the_delay(corner, dtype, rel):
+    model = nk.systems.decay(a=0.0, b=1.0, tau=1.0)
+    t = np.linspace(0, 0.9, 13)
+    nk.solve(model, lambda s: (1 + torch.relu(s + corner)).to(dtype), t).x.sum().backward()
+    assert model.tau.grad.item() == approx(-np.maximum(t - 1 + corner, 0).sum(), rel=rel)

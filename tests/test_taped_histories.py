@@ -137,7 +137,7 @@ def test_what_a_tape_would_get_wrong_is_scanned():
         return lambda s: 1.0 * ((s < a) + (s > -0.5)).astype(float)
 
     def aliased(s):
-        x = y = 1 * s
+        x = y = 1 * s[:, None]
         x += 1
         return y
 

@@ -1,23 +1,48 @@
-"""A sampled history whose slope is read, by a neutral term.
+"""The corners of a sampled history.
 
-A corner in it makes f jump, and the gradient in the delay reads its second derivative. So the
-engine must know where those derivatives jump, which for other equations it can do without.
+The gradient in the delay reads its slope, so steps must stop where that jumps. A neutral term reads
+the slope itself, so it needs the slightest corners, and the jumps of higher derivatives too.
 """
 
 import math
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nddekit.arrays import as_array
 from nddekit.engine.mesh import LEVEL, WIDTH
 from nddekit.models.pieces import Past
 
-from .sampling import JUMP_UNITS
+from .sampling import JUMP_UNITS, ROUNDING_UNITS
 
 SLACK = 10  # times rtol: the tolerance of the slope
 POWERS = {1: 1.0, 2: 0.7, 3: 0.35}  # of that, for each derivative. Quartics follow the higher worse
 ROUNDING_GROWTH = 10  # with each further derivative, beyond that from the pieces' widths
+LEAST_BEND = 1e-4  # of the mean slope
+NEIGHBOURS = 5  # pieces on each side, among which halving towards a corner leaves one that is
+WIDER = 7  # at least this many times as wide as the narrowest
+
+
+@np.errstate(all="ignore")
+def mark_sharp_corners(past: Past, tolerance: float) -> None:
+    """Put breakpoints on the corners of a past whose values alone were followed to the tolerance.
+
+    A corner is either on a knot, or in the narrowest of a run of halved pieces.
+    """
+    terms = as_array(past.coef).reshape(*past.coef.shape[:2], -1)
+    width = past.table[:-1, WIDTH]
+    ends = np.arange(terms.shape[1]) @ terms
+    bend = abs(terms[1:, 1] / width[1:, None] - ends[:-1] / width[:-1, None])
+    noise = JUMP_UNITS * max(tolerance, ROUNDING_UNITS * torch.finfo(past.tensors().coef.dtype).eps)
+    unseen = noise * abs(terms[1:, 0]) / np.minimum(width[1:], width[:-1])[:, None]
+    slight = LEAST_BEND * np.nansum(abs(ends), 0) / width.sum()
+    corners = 1 + np.flatnonzero((bend > unseen + slight).any(1))
+    if width.max() > WIDER * width.min():
+        around = sliding_window_view(np.pad(width, NEIGHBOURS, "edge"), 2 * NEIGHBOURS + 1)
+        narrowest = np.flatnonzero((width < 1.5 * around.min(1)) & (WIDER * width < around.max(1)))
+        corners = np.concatenate([corners, narrowest, narrowest + 1])
+    past.table[corners, LEVEL] = np.minimum(past.table[corners, LEVEL], 1)
 
 
 @np.errstate(all="ignore")

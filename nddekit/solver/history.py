@@ -16,7 +16,7 @@ from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
 from nddekit.models.series import SHORT, FrozenSeries, Series
 
-from .corners import least_change, with_corners
+from .corners import least_change, mark_sharp_corners, with_corners
 from .functions import OverTimes, over_times
 from .handover import handed_over
 from .landmarks import near_landmarks
@@ -37,6 +37,7 @@ STRETCH_GROWTH = 30
 OVERLAP = 1e-11
 TIME_OVERLAP = 1e-13
 SPARE_REACH = 4  # times what is needed: more is not handed on from one continuation to the next
+MOST_CHECKED = 40  # times beside a function's landmarks, that it is also given singly
 MOST_KEPT = 64  # stretches of each earlier solution
 MOST_KEPT_NUMBERS = 100_000  # in each
 
@@ -150,6 +151,10 @@ class History:
 
     def _scan(self, function: OverTimes, end: float, reach: float) -> Past:
         hints = near_landmarks(function.watchable, end - reach, end)
+        if len(hints) and function.singly:  # each side of a comparison, however close the next is
+            beside = torch.from_numpy(hints[:: 1 + len(hints) // MOST_CHECKED])
+            with torch.no_grad():
+                function.agrees(beside, function(beside))
         bound = FUNCTION_RTOL * self.rtol
         knots = find_knots(function, end - reach, end, bound, hints, self.sloped)
         past = fit_quartics(function, knots, SMOOTH, self.rtol)
@@ -159,6 +164,8 @@ class History:
         past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
         if self.sloped:
             past = refusing_corners(function.watchable, past, self.rtol)
+        else:
+            mark_sharp_corners(past, bound)
         past = with_shifts(function.watchable, past)
         return past.jumping_to(function.example[0])
 
