@@ -381,3 +381,11 @@ def test_the_corners_of_a_scanned_history_reach_the_gradient_of_the_delay(corner
     t = np.linspace(0, 0.9, 13)
     nk.solve(model, lambda s: (1 + torch.relu(s + corner)).to(dtype), t).x.sum().backward()
     assert model.tau.grad.item() == approx(-np.maximum(t - 1 + corner, 0).sum(), rel=rel)
+
+
+def test_a_float32_bump_reaches_the_gradient_of_the_delay():
+    model = nk.systems.decay(a=0.0, b=1.0, tau=1.0)
+    t = np.linspace(0, 0.9, 13)
+    x = nk.solve(model, lambda s: (1 + torch.exp(-(((s + 0.41) / 0.02) ** 2))).float(), t).x
+    x.sum().backward()
+    assert model.tau.grad.item() == approx(-np.exp(-(((t - 0.59) / 0.02) ** 2)).sum(), rel=1e-4)

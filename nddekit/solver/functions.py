@@ -80,6 +80,8 @@ class OverTimes:
             bound = AGREEMENT * abs(truth).max(0, where=finite, initial=0)
             if (abs(np.where(finite, truth, 0) - found) <= bound).all(where=finite):
                 return True
+            if not np.array_equal(truth, as_array(way(s)), equal_nan=True):
+                return True  # it is random, which a scan of many times at once refuses soonest
             self.way = way
             self.singly = ()
             with torch.enable_grad() if self.example.requires_grad else torch.no_grad():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nddekit.arrays import all_finite, as_array, as_numbers, only_numbers
-from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH
+from nddekit.engine.mesh import DETAIL, EARLIEST, LEFT, LEVEL, SMOOTH, TERMS
 from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
 from nddekit.models.series import SHORT, FrozenSeries, Series
@@ -22,7 +22,7 @@ from .handover import handed_over
 from .landmarks import near_landmarks
 from .moving_jumps import EARLIER_JUMPS, refusing_corners, with_shifts, without_gradient
 from .run import Run
-from .sampling import MARGIN, Function, find_knots, fit_quartics, follow_gradient
+from .sampling import FIRST_PIECES, MARGIN, Function, find_knots, fit_quartics, follow_gradient
 from .solution import Solution
 from .taped.fingerprint import Fingerprint, fingerprint
 from .taped.recording import taped_past
@@ -161,6 +161,9 @@ class History:
         if past.coef.requires_grad:
             knots, level = follow_gradient(function, knots, self.rtol)
             past = fit_quartics(function, knots, level if self.adaptive else SMOOTH, self.rtol)
+        if self.adaptive and past.coef.dtype is not torch.float64 and len(knots) > FIRST_PIECES + 1:
+            # The slopes of such coarse pieces do not meet, and the delay's gradient reads them.
+            past.table[:, LEVEL] = np.minimum(past.table[:, LEVEL], TERMS - 1)
         past.table[0, EARLIEST] = end - reach * (1 + MARGIN)
         if self.sloped:
             past = refusing_corners(function.watchable, past, self.rtol)
