@@ -577,3 +577,31 @@ def test_what_cannot_be_solved_is_refused():
         nk.solve(transit(), 0.0, [0, 1], inputs=DOSES)
     with pytest.raises(ValueError, match="end of its Series"):
         nk.solve(transit(), 0.0, [0, 1], inputs={"dose": nk.Series([0, 0.9], [1, 2])})
+
+
+def test_a_corner_under_a_gamma_kernel():
+    """x is t, so with the shape 1 the average is T - 1 + exp(-T), where T is t - p."""
+
+    @nk.equation
+    def excess(t, x, y, p=1.3):
+        return 1, nk.average(lambda s: np.maximum(x(t - s) - p, 0), nk.Gamma(1, 1))
+
+    model = excess()
+    y = nk.solve(model, 0.0, [0, 4]).x[-1, 1]
+    y.backward()
+    assert y.item() == pytest.approx(2.7**2 / 2 - 2.7 + 1 - math.exp(-2.7), abs=1e-6)
+    assert model.p.grad.item() == pytest.approx(1 - 2.7 - math.exp(-2.7), abs=1e-5)
+
+
+@pytest.mark.parametrize("over_lags", [True, False])
+def test_abel_s_kernel_from_the_start(over_lags):
+    @nk.equation
+    def memory(t, x, y, p=1.3):
+        body = x(t - s) / sympy.sqrt(s) if over_lags else x(s) / sympy.sqrt(t - s)
+        return p, sympy.Integral(body, (s, 0, t))
+
+    model = memory()
+    y = nk.solve(model, [1.0, 0.0], [0, 2]).x[-1, 1]
+    y.backward()
+    assert y.item() == pytest.approx(4 / 3 * 2**1.5 + 1.3 * 8 / 15 * 2**2.5, abs=1e-6)
+    assert model.p.grad.item() == pytest.approx(8 / 15 * 2**2.5, abs=1e-5)

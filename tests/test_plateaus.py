@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sympy
 from pytest import approx
+from scipy.special import gammainc
 
 import nddekit as nk
 
@@ -68,3 +69,79 @@ def test_a_stock_that_ran_out_a_delay_ago():
         return either(x(t) > 0, -p), either(x(t - 1) > 0)
 
     check(stock, 5, lambda p: 1 + 1 / p, history=[1.0, 0.0])
+
+
+GENTLE = {
+    "a ramp": (lambda t, x, p: np.maximum(t - p, 0), lambda t, x, p: x(t) > 0),
+    "a delayed ramp": (lambda t, x, p: np.maximum(t - p + 0.5, 0), lambda t, x, p: x(t - 0.5) > 0),
+    "a lag to learn": (lambda t, x, p: t, lambda t, x, p: x(t - p) > 0),
+    "a Hill function": (
+        lambda t, x, p: either(t > p),
+        lambda t, x, p: x(t) ** 4 / (1 + x(t) ** 4) > 0,
+    ),
+    "an average": (
+        lambda t, x, p: either(t > p),
+        lambda t, x, p: nk.average(lambda s: x(t - s), nk.Gamma(1, 2.5)) > 0,
+    ),
+    "a cube": (lambda t, x, p: 1, lambda t, x, p: (x(t) - p) ** 3 > 0),
+    "a weir": (lambda t, x, p: 1, lambda t, x, p: p * np.sqrt(np.maximum(x(t) - p, 0)) > 0),
+    "a square that ends": (
+        lambda t, x, p: 1,
+        lambda t, x, p: p * np.maximum(4 - p - x(t), 0) ** 2 > 0,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GENTLE)
+def test_an_argument_with_no_speed_at_its_threshold(name):
+    rate, condition = GENTLE[name]
+    model = nk.equation(lambda t, x, y, p=1.0: (rate(t, x, p), either(condition(t, x, p))))
+    check(model, 4, lambda p: 4 - p)
+
+
+def test_a_dose_that_reaches_a_third_compartment():
+    @nk.equation(inputs=["dose"])
+    def chain(t, gut, blood, site, alarm, dose, p=1.0):
+        onset = t * nk.crossing(site(t)) + either(site(t) > 0, 2)
+        return dose(t - p) - gut(t), gut(t) - blood(t), blood(t) - site(t), onset
+
+    check(chain, 4, lambda p: 7.5 - p, inputs={"dose": nk.Impulses([0.5], 1.0)})
+
+
+def entered(span, kernel):
+    """The integral over a span of the share of a kernel that a unit step has entered."""
+    if isinstance(kernel, nk.Uniform):
+        return span - (kernel.low + kernel.high) / 2
+    reach = kernel.shape * span / kernel.mean
+    return span * gammainc(kernel.shape, reach) - kernel.mean * gammainc(kernel.shape + 1, reach)
+
+
+KERNELS = [nk.Gamma(1, 2), nk.Gamma(1, 0.5), nk.Uniform(0.2, 1)]
+UNDER_A_KERNEL = {
+    "leaving rest": (lambda t, p: either(t > p), lambda x, p: x > 0),
+    "leaving it gently": (lambda t, p: np.maximum(t - p, 0), lambda x, p: x > 0),
+    "clipped": (lambda t, p: 1, lambda x, p: np.maximum(x - p, 0) > 0),
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+@pytest.mark.parametrize("name", UNDER_A_KERNEL)
+def test_an_argument_that_is_flat_under_a_kernel(name, kernel):
+    rate, condition = UNDER_A_KERNEL[name]
+
+    @nk.equation
+    def model(t, x, y, p=1.0):
+        return rate(t, p), nk.average(lambda s: either(condition(x(t - s), p)), kernel)
+
+    check(model, 4, lambda p: entered(4 - p, kernel))
+
+
+def test_the_rainy_share_of_the_past():
+    kernel = nk.Gamma(1, 2)
+
+    @nk.equation(inputs=["rain"])
+    def model(t, wet, rain, p=1.0):
+        return nk.average(lambda s: either(rain(t - p - s) > 0), kernel)
+
+    inputs = {"rain": nk.Series([0, 0.5, 1, 2, 9], [0, 0, 1, 0, 0])}
+    check(model, 5, lambda p: entered(4.5 - p, kernel) - entered(3 - p, kernel), inputs=inputs)

@@ -27,9 +27,10 @@ The rest can be read in any order, or skipped:
     resolution  what keeps a pulse from hiding between two stages
     stiffness   when to change to `implicit` steps, whose linear algebra is in `newton`
     breakpoints where the solution is not smooth, so that steps stop there
-    kicks       what a jump in f adds to the gradient
+    crossings   the search for those that a varying delay or a switch makes
+    jumps       what a jump in f adds to the gradient
     onsets      and what the infinite slope of a root adds
-    jumps       doses and events, which make x itself jump, and in `instants` their order
+    impulses    doses and events, which make x itself jump, and in `instants` their order
     accuracy    the gradient's own error, and in `refinement` the finer mesh that mends it
     fast_states what stiffness changes in that error
     outcome     why a solve stopped

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .breakpoints import cancel_crossing, cross_blindly
+from .crossings import cancel_crossing, cross_blindly
 from .mesh import resolve
 from .outcome import (
     CRAWLING,

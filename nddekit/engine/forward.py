@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .breakpoints import begin_lookups, check_lookups, cross_breakpoints, first_crossing
+from .breakpoints import begin_lookups, check_lookups, cross_breakpoints
 from .control import begin_control, give_up, lengthen, plan_end, shorten, state_after_stop
+from .crossings import first_crossing
 from .fading import begin_fading, faded_too_soon, note_fading
 from .implicit import take_implicit_step
+from .impulses import begin_train
 from .instants import cross_instant, overtake
-from .jumps import begin_jumps
 from .mesh import keep_breaks, resolution_at
 from .onsets import note_onset
 from .outcome import FULL, INTERRUPTED, NO_LOOKUP, OK, STEP_LIMIT, fail
@@ -67,15 +68,7 @@ def march(w: Work) -> None:
         if crossing == mesh.time:
             continue
         if crossing < end:
-            planned = end
-            w.control.cut_short = 1
-            for _ in range(MOST_CUTS):
-                end = crossing
-                error = attempt(w, n, end)
-                if w.train.wanted and error <= 1:
-                    crossing = overtake(w, n, end, planned)
-                if crossing == end:
-                    break
+            end, error = attempt_up_to(w, n, crossing, end)
 
         if error <= 1:
             accept(w, n, end)
@@ -88,11 +81,11 @@ def begin(w: Work) -> None:
     """Go back to the initial time."""
     mesh = w.mesh
     w.outcome.status = OK
-    w.kicks.count = 0
+    w.jumps.count = 0
     keep_breaks(w, w.breaks.given)
     mesh.zoomed = 0
     mesh.resolution = resolution_at(mesh, mesh.start)
-    mesh.last = mesh.end + (OVERSHOOT * mesh.resolution if w.jumps.wanted else 0.0)
+    mesh.last = mesh.end + (OVERSHOOT * mesh.resolution if w.jumps.lasting else 0.0)
     mesh.marches += 1
     mesh.count = mesh.first
     mesh.time = mesh.start
@@ -105,13 +98,13 @@ def begin(w: Work) -> None:
     begin_gauges(w)
     begin_stiffness(w)
     begin_lookups(w)
-    begin_jumps(w)
+    begin_train(w)
 
 
 @inline
 def must_stop(w: Work) -> bool:
     """Fail if the user has interrupted, or if there may be no further step."""
-    steps = max(w.mesh.count - w.mesh.first, w.kicks.count, w.jumps.count)
+    steps = max(w.mesh.count - w.mesh.first, w.jumps.count)
     if w.outcome.halt:
         fail(w, INTERRUPTED, NO_LOOKUP)
     elif steps >= w.options.max_steps:
@@ -141,6 +134,19 @@ def attempt(w: Work, n: int, end: float) -> float:
         return 0.0
     # Crowding grows like h. Raised to this power it grows like an error, and is treated as one.
     return max(step.misfit, crowding(w, n, first_slot(w, n)) ** (method.error_order + 1))
+
+
+def attempt_up_to(w: Work, n: int, crossing: float, planned: float) -> tuple[float, float]:
+    """Try step n again, so that it ends on a crossing. Return its end and its error."""
+    w.control.cut_short = 1
+    for _ in range(MOST_CUTS):
+        end = crossing
+        error = attempt(w, n, end)
+        if w.train.wanted and error <= 1:
+            crossing = overtake(w, n, end, planned)
+        if crossing == end:
+            break
+    return end, error
 
 
 @inline

@@ -86,7 +86,7 @@ def take_implicit_step(w: Work, n: int, h: float) -> None:
         estimate_error(w, n)
     else:
         w.rows.put(w.step.error, 0, 1 / RESTLESS, w.step.spare, 0)
-    if w.lookups.any_varying:  # then `breakpoints` and `kicks` look for α_j in every stage's slot
+    if w.lookups.any_varying:  # then `crossings` looks for α_j in every stage's slot
         for i in range(CHECK + 1, w.method.stages):
             probe_into(w, first_slot(w, n) + i, n, 1.0)
 

@@ -1,9 +1,10 @@
 """What happens, and in which order, at an instant of an equation that has doses or events.
 
-Several crossings often share an instant, and rounding must not choose among them. The order is:
+Impulses come in *rounds*, all of which see the state from before the round. Several crossings often
+share an instant, and rounding must not choose among them. The order is:
 
 1. A staircase that sets a dose's time, as in dose(t % 24), takes its step.
-2. All the impulses that are due make one round; see `jumps`.
+2. All the impulses that are due make one round.
 3. The other lookups cross, so no coefficient of that round has seen them do it.
 4. The impulses that these jumps have set off follow, round after round.
 
@@ -16,8 +17,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .breakpoints import (
-    AT_ONCE,
-    cancel_crossing,
     cross,
     cross_breakpoints,
     cross_due,
@@ -26,11 +25,14 @@ from .breakpoints import (
     reads_state,
     record_break,
 )
-from .jumps import BACKWARD, NO_IMPULSE, give_round, lean, reach_impulse
+from .crossings import AT_ONCE, cancel_crossing
+from .impulses import BACKWARD, NO_IMPULSE, fire, lean, reach_impulse, rearm, renew
+from .jumps import add_rate, close_jump, measure_rate, open_jump, slot_of
 from .lookups import edges, hold, level_ahead, move, probe
 from .mesh import NO_JUMP
 from .outcome import NO_LOOKUP, OK
 from .primitives import SCRATCH_SLOT, Bank
+from .tolerance import note_jump
 
 if TYPE_CHECKING:
     from .work import Work
@@ -68,6 +70,44 @@ def give(w: Work, n: int) -> bool:
         return False
     w.mesh.rough[n] = 1
     record_break(w, n, 0, first)
+    return True
+
+
+def give_round(w: Work, n: int) -> bool:
+    """Give an impulse for each lookup that is owed one, and say whether there were any."""
+    jumps = w.jumps
+    train = w.train
+    first = jumps.count
+    listing = 1
+    renew(w)
+    for j in range(w.lookups.count):
+        if train.reads[j] and train.given[j] < w.lookups.segment[j] and jumps.count < w.mesh.room:
+            clock = train.clock[j]
+            speed = 0.0 if clock == NO_LOOKUP else train.speed[clock]
+            k = open_jump(w, n, j, train.parent[j], clock, speed)
+            jumps.first[k] = first
+            if w.lookups.event[j]:
+                jumps.listed[k] = listing
+                listing = 0
+            measure_rate(w, k)
+            fire(w, k, slot_of(w, k))
+    if jumps.count == first:
+        return False
+
+    w.rows.put(jumps.before, first, 1.0, w.step.k, 0)
+    for k in range(first, jumps.count):
+        hold(w, n)
+        probe(w, n, 0.0)
+        add_rate(w, k, 1.0)
+        w.rows.add(w.step.k, 0, 1.0, train.leap, jumps.lookup[k])
+        note_jump(w)
+        close_jump(w, k)
+    nudge = lean(w, n, -1.0, w.step.spare, 0)  # which `close_jump` has left as minus f
+    for k in range(first, jumps.count):
+        j = jumps.lookup[k]
+        if w.lookups.event[j] and w.lookups.varying[j]:
+            rearm(w, k, slot_of(w, k), nudge)
+    renew(w)
     return True
 
 

@@ -33,6 +33,7 @@ class Lookups:
     eager: Ints = sized("lookups")  # the way (1, -1 or 0) in which to reach an edge is to cross it
     lag: Floats = sized("lookups")  # t - α_j, where that is constant
     any_varying: int
+    any_switch: int  # or event, whose α_j varies
     any_neutral: int
     any_integral: int
     shortest: float  # of the state's constant lags

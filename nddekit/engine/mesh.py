@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TERMS = 5  # of a piece, so its degree is four at most
 OPENING = -1  # the level given to a source's first piece
-IMPULSE = -2  # the level of a dose or an event; see `jumps`
+IMPULSE = -2  # the level of a dose or an event; see `impulses`
 SMOOTH = 99  # the level of a piece that does not start on a breakpoint
 NO_PIECE = 2**62
 NO_JUMP = -1
@@ -94,7 +94,7 @@ def lay_out(w: Work, table: Floats) -> None:
         if level == OPENING:
             open_source(w, n, row[EARLIEST], row[LATEST])
         elif level == IMPULSE:
-            w.jumps.wanted = 1
+            w.jumps.lasting = 1
             append_break(w, row[LEFT], n, level)
         elif w.options.tracking and level < max(w.method.order, 2):
             append_break(w, row[LEFT], n, level)

@@ -25,7 +25,6 @@ from .accuracy import begin_stocktaking, take_stock
 from .forward import march
 from .implicit import untake_implicit_step
 from .jumps import seed_shifts, unjump
-from .kicks import unkick
 from .mesh import unsample
 from .onsets import untake_onset
 from .outcome import INTERRUPTED, NO_LOOKUP, OK, UNSETTLED, fail
@@ -72,9 +71,8 @@ def sweep(w: Work, times: Floats, pushes: Bank) -> bool:
         elif not (untake_implicit_step(w, n) if w.mesh.implicit[n] else untake_step(w, n)):
             converged = False
 
-        # The paper's case needs none of the rest. These three are for jumps in f or in x.
+        # The paper's case needs none of the rest. These two are for jumps in f or in x.
         w.field.unswitch(n)
-        unkick(w, n)
         unjump(w, n)
         if w.sweep.tracing:
             w.rows.put(w.sweep.trace, n, 1.0, w.sweep.lam, 0)
@@ -89,7 +87,6 @@ def begin_sweep(w: Work) -> None:
     w.rows.clear(w.sweep.lam_reused)
     for n in range(w.mesh.count):
         w.rows.discard(w.sweep.advanced, n)
-    w.kicks.undone = w.kicks.count
     seed_shifts(w)
     begin_stocktaking(w)
 

@@ -1,12 +1,12 @@
 """All that one solve reads and writes, as small records that each file declares for itself."""
 
 from .accuracy import Accuracy
-from .breakpoints import Crossing
 from .control import Control, Stops
+from .crossings import Crossing
 from .fading import Fading
 from .fast_states import FastStates
-from .jumps import Jumps, Train
-from .kicks import Kicks
+from .impulses import Train
+from .jumps import Jumps
 from .lookups import Lookups
 from .mesh import TERMS, Breaks, Mesh
 from .methods import Method
@@ -36,7 +36,6 @@ class Work:
     breaks: Breaks
     lookups: Lookups
     crossing: Crossing
-    kicks: Kicks
     jumps: Jumps
     onsets: Onsets
     train: Train

@@ -4,7 +4,7 @@ All that does not depend on v is worked out once for each integral, and handed i
 """
 
 import sympy
-from sympy.core.function import AppliedUndef
+from sympy.core.function import Application, AppliedUndef
 from sympy.core.relational import Relational
 
 from .distributed import Distributed, GammaAverage, Lag
@@ -58,7 +58,7 @@ def _is_pointwise(e: sympy.Expr, lag: Lag, traced: Traced) -> bool:
         return False
     dead = sympy.expand_mul(traced.t - lag - times.pop()[0])
     outside = e.xreplace({call: sympy.Dummy() for call in calls})
-    names = {type(part).__name__ for part in e.atoms(sympy.Function) - calls}
+    names = {type(part).__name__ for part in e.atoms(Application) - calls}
     smooth = names <= {*SMOOTH, *DERIVED} and not e.has(Slope, Relational)
     return smooth and not sympy.Tuple(dead, outside).has(traced.t, lag, AppliedUndef)
 

@@ -14,7 +14,7 @@ from sympy.core.function import AppliedUndef
 
 from nddekit.engine.primitives import TINY
 
-from .distributed import Distributed, GammaAverage
+from .distributed import Distributed, FiniteIntegral, GammaAverage
 from .impulses import Event
 from .integrands import Convolution, Integrand, convolved
 from .neutral import Slope
@@ -172,6 +172,9 @@ class Lowered(Rewriter):
             return self._slope(e)
         if isinstance(e, GammaAverage) and (parts := convolved(e.body, e, self.traced)) is not None:
             return self._convolution(e) if parts == e else self.rewrite(parts)
+        if isinstance(e, FiniteIntegral):
+            length = self.rewrite(e.factor)
+            return length * _zero_if_empty(self._integral(e), length)
         if isinstance(e, Distributed):
             return self.rewrite(e.factor) * self._integral(e)
         if forms := _over_common_denominator(e):
@@ -310,6 +313,11 @@ class _Inner(Lowered):
     def _state(self, call: AppliedUndef) -> sympy.Symbol:
         row = self._row(STATE, self.rewrite(call.args[0]), call)
         return self._place(row, self._columns[call.name])
+
+
+def _zero_if_empty(mean: sympy.Expr, length: sympy.Expr) -> sympy.Expr:
+    """An integrand's mean, but 0 if the range has no length and lies on a pole, as in 1 / √s."""
+    return Select(UnitStep(length**2), mean, Select(UnitStep(1 / TINY - mean**2), mean, 0))
 
 
 def _expanded(e: sympy.Expr) -> sympy.Expr:

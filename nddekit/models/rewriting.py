@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import sympy
 from sympy.codegen.cfunctions import expm1, log1p
+from sympy.core.relational import Relational
 from sympy.functions.elementary.piecewise import ExprCondPair
 from sympy.logic.boolalg import ITE, BooleanAtom
 
@@ -159,6 +160,24 @@ def _gathered_exponential(e: sympy.Mul) -> sympy.Expr | None:
     return None
 
 
+def _on_bases(e: sympy.Basic) -> sympy.Basic:
+    """A test of the sign of a product, with each power that keeps its base's sign made that base.
+
+    A base crosses zero at a finite speed, from which the derivative of the crossing's time follows.
+    """
+    comparing = isinstance(e, Relational) and sympy.S.Zero in e.args
+    if not (comparing or isinstance(e, sympy.sign | sympy.Heaviside)):
+        return e
+
+    def base(factor: sympy.Expr) -> sympy.Expr:
+        rising = factor.is_Pow and factor.exp.is_Number and factor.exp > 0
+        keeps_sign = rising and (factor.exp % 2 > 0 or factor.base.is_nonnegative)
+        return factor.base if keeps_sign else factor
+
+    products = [sympy.Mul(*map(base, sympy.Mul.make_args(side))) for side in e.args]
+    return e if tuple(products) == e.args else e.func(*products)
+
+
 def _with_safe_roots(e: sympy.Piecewise) -> Iterator[ExprCondPair]:
     """The cases, with |g|^p for each g^p whose case makes sure that g is not negative.
 
@@ -219,6 +238,8 @@ class Rewriter:
             return self.rewrite(DERIVED[kind](*e.args))
         if e.is_Mul and (gathered := _gathered_power(e) or _gathered_exponential(e)):
             return self.rewrite(gathered)
+        if (plain := _on_bases(e)) != e:
+            return self.rewrite(plain)
         args = [self.rewrite(arg) for arg in e.args]
         if e.is_Pow and not args[1].is_number:
             return Power(*args)

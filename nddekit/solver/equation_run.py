@@ -148,7 +148,7 @@ class EquationRun(Run):
         self.one_mesh = self.size == 1
 
     def _takes_shifts(self) -> bool:
-        """Whether each jump of the history reaches the solution through `engine.kicks`."""
+        """Whether each jump of the history reaches the solution through `engine.jumps`."""
         plain = not (self.equation.distributed or self._makes_jumps(self.sources[0]))
         return plain and bool(self.settings.options.tracking)
 

@@ -2,7 +2,7 @@
 
 Such a jump is at the zero of some switch's argument g, so its *shift* is δT = -δg / (dg/ds). That
 is a tensor whose value is 0. It goes to the engine as a coefficient of a piece with no length, and
-`engine.kicks` gives it its gradient. Where that cannot be done, the gradient raises.
+`engine.jumps` gives it its gradient. Where that cannot be done, the gradient raises.
 """
 
 import math

@@ -161,13 +161,13 @@ class Workspace(Memory):
         ]
         self.nested += [AverageSpace(self, one, all_sizes(pieces)) for one in program.averages]
 
-    def jump_times(self, events_only: bool) -> np.ndarray:
-        """When the last solve's jumps happened; see `engine.jumps`."""
+    def jump_times(self, flag: str) -> np.ndarray:
+        """The times of the last solve's lasting jumps that have this flag of `engine.jumps`."""
         count = self.work.jumps.count
-        piece = self.arrays["jumps", "piece"][:count]
-        if events_only:
-            piece = piece[self.arrays["jumps", "listed"][:count] != 0]
-        return self.arrays["mesh", "left"][piece]
+        if not (count and self.work.jumps.lasting):
+            return NO_TIMES
+        flagged = self.arrays["jumps", flag][:count] != 0
+        return self.arrays["mesh", "left"][self.arrays["jumps", "piece"][:count][flagged]]
 
     def steps(self, end: float) -> Steps:
         """A copy of the last solve's steps."""
@@ -184,14 +184,13 @@ class Workspace(Memory):
         breaks = slice(work.breaks.given, work.breaks.count)
         recorded = arrays["breaks", "piece"][breaks] - first
         table[recorded, mesh.LEVEL] = arrays["breaks", "level"][breaks]
-        jumped = work.jumps.count > 0
         return Steps(
             table=table,
             coef=arrays["mesh", "coef"][first:count].copy(),
             rough=rough,
             end=min(work.mesh.time, end),
-            events=self.jump_times(events_only=True) if jumped else NO_TIMES,
-            jumps=self.jump_times(events_only=False) if jumped else NO_TIMES,
+            events=self.jump_times("listed"),
+            jumps=self.jump_times("abrupt"),
             lam=arrays["sweep", "trace"][first:count].copy(),
         )
 

@@ -125,7 +125,7 @@ def run(
             w.breaks.count = 0
             w.breaks.sources = 0
             w.outcome.evaluations = 0
-            w.jumps.wanted = w.lookups.any_neutral
+            w.jumps.lasting = w.lookups.any_neutral
             w.stops.count = len(stops)
             for i in range(len(stops)):
                 w.stops.time[i] = stops[i]

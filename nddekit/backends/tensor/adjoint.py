@@ -117,6 +117,17 @@ class AutogradField(FollowedField):
     ) -> None:
         self.lag_gradient[j] += lam[i].reshape(self.sweep_lanes, -1) @ slope[r]
 
+    def seed_shift(self, k: int, lam: float) -> None:
+        """Its jumps come straight from the history, so none is another's parent."""
+
+    def undisplace(self, k: int, lam: Bank, i: int, slope: Bank, r: int) -> None:
+        self.lam_shift = lam[i].reshape(self.sweep_lanes, -1) @ slope[r]
+
+    def unmark(
+        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, lam_z: Bank
+    ) -> None:
+        self.lag_gradient[j] += by_time * self.lam_shift
+
     def measure(self, size: Any, error: Any) -> None:
         lags = abs(self.lag_gradient).T.tolist()
         for lane, out in enumerate((size, error)):

@@ -63,7 +63,7 @@ def make_work(
     w.stops.time.update(enumerate(problem.stops.tolist()))
     w.lookups.count = lookups
     vars(w.lookups).update(wiring._asdict())
-    w.lookups.any_neutral = w.jumps.wanted = any(wiring.neutral)
+    w.lookups.any_neutral = w.jumps.lasting = any(wiring.neutral)
     w.jumps.first_slot = FIRST_SLOT
     vars(w.tolerance).update(limits_of(torch.finfo(rows.dtype)))
     if any(settings.atol):

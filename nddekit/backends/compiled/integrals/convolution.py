@@ -272,7 +272,7 @@ def resume(w: CompiledWork, c: ConvolutionWork, slot: int) -> None:
     kept = convolution.kept[slot]
     n = int(kept[STEP])
     set_kernel(
-        c.kernel, kept[SHAPE], kept[MEAN], rtol_of(w), w.jumps.wanted & w.field.differentiating
+        c.kernel, kept[SHAPE], kept[MEAN], rtol_of(w), w.jumps.lasting & w.field.differentiating
     )
     convolution.width = kept[WIDTH]
     convolution.start = w.mesh.left[n] - dead_time(w, c)

@@ -2,6 +2,7 @@
 
 import math
 
+from nddekit.engine.crossings import CROOKED
 from nddekit.engine.lookups import level_ahead, unlook
 from nddekit.engine.mesh import NEAR, NO_JUMP
 from nddekit.engine.outcome import NO_LOOKUP
@@ -18,6 +19,7 @@ SPEED_SHIFT = 1e-5  # in v, for the difference that gives dα/dv
 WIDE_SHIFT = 0.01  # where that difference would be lost in
 SPEED_ROUNDING = 1e-10  # this fraction of α
 SHIFT_FLOOR = 0.1  # means, that are added to a gamma kernel's lag before it is shifted
+MOST_SHIFT = 0.4  # of that lag, towards 0
 SWITCH_LEAN = 20.0  # resolutions, or else
 SWITCH_LEAN_SHARE = 1e-7  # of the step
 SAME_LAG = 1e-5  # of the step
@@ -66,16 +68,61 @@ def cross(w: CompiledWork, q: IntegralWork, inside: float, outside: float) -> No
     if j == NO_LOOKUP:
         return
     q.rows.add(leap, 0, 1.0, quadrature.node, 0)
-    crossed = q.lookups.segment[j] + (place_of(q, j) < quadrature.passed[j])
-    jump = NO_JUMP if q.lookups.staircase[j] else q.breaks.jump[crossed]
+    first = first_to_pass(q)
+    jump = jump_passed(q, j)
+    first_jump = jump_passed(q, first)
 
-    older = max(inside, outside)  # x may have a corner here, so α and its speed share one side
-    share = pole_share(w, q, j, older)
-    speed = speed_of(q, j, older)
+    v, way = moving_side(q, j, inside, outside)
+    speed = speed_of(q, j, v, way)
+    if first != j and is_gentle(q, j, v, way, speed):
+        j = first
+        jump = first_jump
+        speed = speed_of(q, j, v, way)
+    share = pole_share(w, q, j, v, way)
     if abs(speed) > 0:
         q.rows.put(leap, 0, math.copysign(1.0, outside - inside) * share / speed, leap, 0)
         move_leap(w, q, j, jump)
     settle_at(q, outside)
+
+
+@inlined
+def moving_side(q: IntegralWork, j: int, inside: float, outside: float) -> tuple[float, float]:
+    """Which side of a crossing to measure α_j on, and the way (1 or -1) that leads away from it.
+
+    x may have a corner there, so α and its speed share one side. A switch may rest on the other.
+    """
+    leaving = (place_of(q, j) - q.quadrature.passed[j]) * q.lookups.eager[j]
+    if leaving == 0:
+        return max(inside, outside), 1.0
+    onwards = math.copysign(1.0, outside - inside)
+    return (outside, onwards) if leaving < 0 else (inside, -onwards)
+
+
+@shared
+def is_gentle(q: IntegralWork, j: int, v: float, way: float, speed: float) -> bool:
+    """As in `engine.crossings`. The leap then moves with the breakpoint that it falls on."""
+    before = q.lookups.at[SLOT, j]
+    shift = way * shift_at(q, v, way, SPEED_SHIFT)
+    settle_at(q, shifted(q, v, shift))
+    change = q.lookups.at[SLOT, j] - before
+    settle_at(q, v)
+    return not abs(speed * shift - change) < CROOKED * abs(change)
+
+
+@inlined
+def first_to_pass(q: IntegralWork) -> int:
+    """The first lookup that has just passed any breakpoint."""
+    j = 0
+    while place_of(q, j) == q.quadrature.passed[j]:
+        j += 1
+    return j
+
+
+@inlined
+def jump_passed(q: IntegralWork, j: int) -> int:
+    """The one of the solve's jumps that lookup j has just passed, or NO_JUMP."""
+    crossed = q.lookups.segment[j] + (place_of(q, j) < q.quadrature.passed[j])
+    return NO_JUMP if q.lookups.staircase[j] else q.breaks.jump[crossed]
 
 
 @shared
@@ -119,20 +166,19 @@ def leaper(q: IntegralWork) -> int:
 
 
 @shared
-def speed_of(q: IntegralWork, j: int, v: float) -> float:
-    """dα_j/dv, just above v. For a gamma kernel it is found in the lag, which may be tiny.
+def speed_of(q: IntegralWork, j: int, v: float, way: float) -> float:
+    """dα_j/dv, on one side of v. For a gamma kernel it is found in the lag, which may be tiny.
 
     Its rounding is that of the first lookup's time, on which a switch stands.
     """
     at = q.lookups.at
-    endless = q.quadrature.endless
     speed = 0.0
     for size in (SPEED_SHIFT, WIDE_SHIFT):
-        shift = size * (1 + SHIFT_FLOOR * math.exp(-v)) if endless else size
-        settle_at(q, v + (math.log1p(2 * shift) if endless else 2 * shift))
+        shift = way * shift_at(q, v, way, size)
+        settle_at(q, shifted(q, v, 2 * shift))
         far = at[SLOT, j]
         time = at[SLOT, 0]
-        settle_at(q, v + (math.log1p(shift) if endless else shift))
+        settle_at(q, shifted(q, v, shift))
         near = at[SLOT, j]
         settle_at(q, v)
         speed = (4 * (near - at[SLOT, j]) - (far - at[SLOT, j])) / (2 * shift)
@@ -141,8 +187,23 @@ def speed_of(q: IntegralWork, j: int, v: float) -> float:
     return speed
 
 
+@inlined
+def shift_at(q: IntegralWork, v: float, way: float, size: float) -> float:
+    """The length of that difference. For a gamma kernel it is a fraction of the lag."""
+    if not q.quadrature.endless:
+        return size
+    shift = size * (1 + SHIFT_FLOOR * math.exp(-v))
+    return shift if way > 0 else min(shift, MOST_SHIFT)
+
+
+@inlined
+def shifted(q: IntegralWork, v: float, shift: float) -> float:
+    """v, moved by such a length."""
+    return v + (math.log1p(shift) if q.quadrature.endless else shift)
+
+
 @shared
-def pole_share(w: CompiledWork, q: IntegralWork, j: int, v: float) -> float:
+def pole_share(w: CompiledWork, q: IntegralWork, j: int, v: float, way: float) -> float:
     """The factor on a leap near a gamma kernel's pole, where it is a power of the jump's age.
 
     It undoes the stage's lean, and softens that power on the step that the jump enters with.
@@ -152,7 +213,7 @@ def pole_share(w: CompiledWork, q: IntegralWork, j: int, v: float) -> float:
     if not (quadrature.endless and shape < SOFT_SHAPE):
         return 1.0
     h = w.mesh.width[quadrature.n]
-    seen = abs(speed_of(q, j if q.lookups.causal[j] else 0, v))
+    seen = abs(speed_of(q, j if q.lookups.causal[j] else 0, v, way))
     age = seen - quadrature.lean - q.lookups.causal[j] * tilt(q)
     before_step = abs(age - quadrature.fraction * h)
     if quadrature.at_pole and before_step < SAME_LAG * h + NEAR * q.mesh.resolution:

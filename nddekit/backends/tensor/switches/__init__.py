@@ -4,7 +4,7 @@ An equation shows its switches in its formula. A field shows them only as it run
 watched. A *switch* is an operation such as `g > 0`, `sign(g)` or `floor(g)`. Each entry of its
 *argument* g lies in one *cell*, which the *level* numbers. Within a step the levels are *held*, so
 that f is smooth. The step ends where an entry leaves its cell, and the jump of f there is given
-the same gradient as in `nddekit.engine.kicks`.
+the same gradient as in `nddekit.engine.jumps`.
 
     operations  which of PyTorch's operations are switches, and which have a scale in time
     reading     one watched call
