@@ -221,6 +221,15 @@ def test_a_batch_in_blocks(coupled, threads, monkeypatch):
     assert (nk.solve(model, history, TIMES, **RK4).run.plan.blocks > 1) != coupled
 
 
+@pytest.mark.parametrize("states", [1, 2, 4, 8])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+def test_rows_that_end_within_a_vector(states, dtype, tolerance):
+    torch.manual_seed(0)
+    model = nk.DDE(nk.layers.MLP(states, hidden=[3]).to(dtype), 0.3)
+    history = torch.randn(131, states, dtype=dtype, requires_grad=True)
+    assert_same(both_ways(model, history, [history, *model.parameters()], **RK4), tolerance)
+
+
 @pytest.mark.parametrize("options", [RK4, {}])
 def test_records_that_do_not_fit_are_made_again(options, monkeypatch):
     monkeypatch.setattr(machine, "TAPE_BYTES", 1)

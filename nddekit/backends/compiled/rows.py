@@ -1,6 +1,7 @@
 """The methods of `engine.primitives.Rows`, as loops for Numba.
 
-With d states, lane q of a row is its columns q d to (q + 1) d.
+With d states, lane q of a row is its columns q d to (q + 1) d. The tensor backend borrows `mix` and
+`unmix` for its short rows, and gives them None for `rows`.
 """
 
 import math
@@ -9,8 +10,13 @@ import numpy as np
 
 from nddekit.engine.primitives import Bank, Rows, Weights
 
+from . import vectors
+
 
 def mix(rows: Rows, out: Bank, i: int, weights: Weights, bank: Bank, n: int) -> None:
+    if rows is not None and out.shape[1] >= vectors.LONG:
+        vectors.mix(out[i], weights, bank, n)
+        return
     column = 0
     while True:  # rows are never empty, and LLVM's set-up for a vector loop would dominate
         total = weights[0] * bank[0, column]
@@ -23,6 +29,9 @@ def mix(rows: Rows, out: Bank, i: int, weights: Weights, bank: Bank, n: int) -> 
 
 
 def unmix(rows: Rows, bank: Bank, n: int, weights: Weights, given: Bank, i: int) -> None:
+    if rows is not None and given.shape[1] >= vectors.LONG:
+        vectors.unmix(bank, n, weights, given[i])
+        return
     for column in range(given.shape[1]):
         value = given[i, column]
         for r in range(n):
@@ -64,6 +73,9 @@ def largest(rows: Rows, bank: Bank, n: int) -> float:
 
 
 def seed(rows: Rows, out: Bank, weights: Weights, bank: Bank) -> None:
+    if rows.states >= vectors.LONG:
+        vectors.unmix(out[:, rows.states :], len(weights), weights, bank[0])
+        return
     for column in range(rows.states):
         for r in range(len(weights)):
             out[r, rows.states + column] += weights[r] * bank[0, column]

@@ -91,9 +91,14 @@ class Writer:
         at = self.builder.bitcast(self.word(pointer, index), x.code.type.as_pointer())
         self.builder.store(x.code, at, align=x.dtype.itemsize)
 
+    def spread(self, x: Vector, width: int) -> Vector:
+        """One number, so many times."""
+        everywhere = ir.Constant(ir.VectorType(INDEX, width), None)
+        return x.like(self.builder.shuffle_vector(x.code, x.code, everywhere))
+
     def cast(self, x: Vector, dtype: np.dtype) -> Vector:
         change = self.builder.fpext if dtype.itemsize > x.dtype.itemsize else self.builder.fptrunc
-        return Vector(self.builder, change(x.code, vector_type(dtype, 1)), dtype)
+        return Vector(self.builder, change(x.code, vector_type(dtype, x.code.type.count)), dtype)
 
     @contextlib.contextmanager
     def loop(self, stop: Any, step: int = 1, carried: list[Vector] | None = None) -> Iterator[Any]:
@@ -186,17 +191,20 @@ def elementwise(operation: str, operand: int | None, dtype: np.dtype, width: int
 
 
 @functools.cache
-def gather(target: np.dtype, source: np.dtype, adding: bool) -> int:
-    """(n, out, to, x, origin, factor): out[to] = factor x[origin], or else +=."""
+def gather(target: np.dtype, source: np.dtype, adding: bool, width: int) -> int:
+    """(n, out, to, x, origin, factor): out[to] = factor x[origin], or else +=.
+
+    Each of the n pairs of indices begins a run of `width` entries.
+    """
     wide = np.dtype(np.float64)
     w = Writer()
     n = w.number()
     out, to, x, origin = map(w.pointer, (_real(target), INDEX, _real(source), INDEX))
-    factor = w.load(w.pointer(_real(wide)), 0, wide)
+    factor = w.spread(w.load(w.pointer(_real(wide)), 0, wide), width)
     with w.loop(n) as i:
         here, there = (w.builder.load(w.word(index, i)) for index in (to, origin))
-        value = w.cast(factor * w.cast(w.load(x, there, source), wide), target)
-        w.store(w.load(out, here, target) + value if adding else value, out, here)
+        value = w.cast(factor * w.cast(w.load(x, there, source, width), wide), target)
+        w.store(w.load(out, here, target, width) + value if adding else value, out, here)
     return w.compiled()
 
 
@@ -215,7 +223,6 @@ def product(dtype: np.dtype, height: int, width: int, chains: int) -> int:
     m, n, k = (w.number() for _ in range(3))
     c, s, a, b = (w.pointer(_real(dtype)) for _ in range(4))
     length, s_row, a_row, a_column = (w.number() for _ in range(4))
-    everywhere = ir.Constant(ir.VectorType(INDEX, width), None)
 
     def at(row: Any, stride: Any, column: Any) -> Any:
         return builder.add(builder.mul(row, stride), column)
@@ -231,8 +238,7 @@ def product(dtype: np.dtype, height: int, width: int, chains: int) -> int:
                 b_row = w.load(b, at(p, length, j), dtype, width)
                 column = builder.mul(p, a_column)
                 for r, row in enumerate(a_rows, height * chain):
-                    entry = w.load(row, column, dtype).code
-                    tile[r] += b_row * builder.shuffle_vector(entry, entry, everywhere)
+                    tile[r] += b_row * w.spread(w.load(row, column, dtype), width)
         for r, i in enumerate(rows):
             w.store(functools.reduce(Vector.__add__, tile[r::height]), c, at(i, length, j))
     return w.compiled()

@@ -30,6 +30,8 @@ GATHER_GRADIENTS = PREPARE + 1  # after a sweep
 READ_CORNERS = PREPARE + 2  # evaluate, and give `Graph.corners` in place of the result
 ALIGNMENT = 64  # bytes, so that a kernel which runs past the end of an array meets only padding
 FEW = 4  # entries, below which they are taken one at a time
+LONG_ROUTE = 128  # entries, below which a gather does not repay a kernel for vectors
+WIDEST_RUN = 8
 TILE_ROWS = 4
 BUSY_REGISTERS = 8  # sums that a processor can have under way at once
 LONG_SUM = 16  # terms
@@ -169,24 +171,31 @@ class Script:
         kernel = kernels.elementwise(node.operation, operand, node.dtype, width)
         return kernel, node.size, out, *arrays
 
-    def _route(self, node: Node, route: Route) -> tuple[int, int, int]:
-        """A route's two tables, and its factor: the engine wants h f."""
-        to, origin = (self._table(index.astype(np.int32)) for index in route)
-        return to, origin, self.h if node is self.graph.result else self.one
-
     def _gather(self, node: Node) -> Iterator[Instruction]:
         for x, route in zip(node.operands, node.routes, strict=True):
-            to, origin, factor = self._route(node, route)
-            kernel = kernels.gather(node.dtype, x.dtype, False)
-            yield kernel, len(route.to), self.value(node), to, self.value(x), origin, factor
+            for width, count, to, origin, factor in self._legs(node, route):
+                kernel = kernels.gather(node.dtype, x.dtype, False, width)
+                yield kernel, count, self.value(node), to, self.value(x), origin, factor
 
     def _ungather(self, node: Node, lane: int) -> Iterator[Instruction]:
         g = self.cotangent(node, lane)
         for x, route in zip(node.operands, node.routes, strict=True):
-            if x.learned:
-                to, origin, factor = self._route(node, route)
-                kernel = kernels.gather(x.dtype, node.dtype, True)
-                yield kernel, len(route.to), self.cotangent(x, lane), origin, g, to, factor
+            for width, count, to, origin, factor in self._legs(node, route) if x.learned else ():
+                kernel = kernels.gather(x.dtype, node.dtype, True, width)
+                yield kernel, count, self.cotangent(x, lane), origin, g, to, factor
+
+    def _legs(self, node: Node, route: Route) -> Iterator[tuple[int, ...]]:
+        """A route as runs of neighbouring entries, and then those that are left over.
+
+        For each, the runs' width and number, two tables, and a factor: the engine wants h f.
+        """
+        factor = self.h if node is self.graph.result else self.one
+        width = _run_width(route)
+        whole = len(route.to) // width * width
+        for part in slice(0, whole, width), slice(whole, None, 1):
+            if count := len(route.to[part]):
+                to, origin = (self._table(index[part].astype(np.int32)) for index in route)
+                yield part.step, count, to, origin, factor
 
     def _product(self, node: Node) -> Iterator[Instruction]:
         a, b, _, *bias = node.operands
@@ -241,6 +250,14 @@ class Script:
 def aligned(size: int) -> int:
     """So many bytes, with their padding."""
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _run_width(route: Route) -> int:
+    """The widest vector that a route can be taken in: it jumps only at multiples of that."""
+    if len(route.to) < LONG_ROUTE:
+        return 1
+    jumps = 1 + np.flatnonzero((np.diff(route.to) != 1) | (np.diff(route.origin) != 1))
+    return int(np.gcd.reduce(jumps, initial=WIDEST_RUN))
 
 
 def _dimensions(product: Node) -> tuple[int, int, int]:
