@@ -119,6 +119,37 @@ def test_the_two_methods_agree_and_so_do_forward_sensitivities():
         assert np.cos(np.arange(7)) @ lanes == pytest.approx(wanted, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.parametrize("shape", [0.6, 3.3, 300])
+def test_survival_over_the_lag_is_a_convolution_too(shape):
+    def maturing(average):
+        @nk.equation
+        def model(t, x, mu=0.3, dead=0.4, mean=1.5, shape=1.0):
+            def recruits(s):
+                born = x(t - dead - s)
+                return np.exp(-mu * (s + dead)) * (born * np.exp(-born) + 0.1)
+
+            return 4 * average(recruits, nk.Gamma(mean, shape)) - x(t)
+
+        return model
+
+    quick, general = maturing(nk.average), maturing(by_quadrature)
+    assert not quick.compiled.integrals and not general.compiled.averages
+    same(quick(shape=shape), 0.2, general(shape=shape), 0.2)
+
+
+@pytest.mark.parametrize("x0", [None, 1.0])
+def test_an_infinite_shape_has_the_gradient_of_a_sharp_delay(x0):
+    def blowflies(average):
+        def rate(t, x, mean=1.9, shape=np.inf):
+            return 2 * average(lambda s: x(t - s) * np.exp(-x(t - s)), mean, shape) - x(t)
+
+        return nk.equation(rate)()
+
+    spread = blowflies(lambda body, *kernel: nk.average(body, nk.Gamma(*kernel)))
+    sharp = blowflies(lambda body, mean, shape: body(mean) + 1 / shape)
+    same(spread, 0.2, sharp, 0.2, tolerance=3e-7, x0=x0)
+
+
 def test_a_steep_body_over_one_long_piece_of_the_history():
     def body(x):
         return np.tanh(3e3 * (x - 0.37))

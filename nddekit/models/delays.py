@@ -47,7 +47,7 @@ def find_delays(
     expressions = list(expressions)
     calls = parts_of(expressions, AppliedUndef)
     if terms := parts_of(expressions, Distributed):
-        marks = [e for term in terms for lag, _ in term.landmarks for e in term.readings(lag)]
+        marks = [e for term in terms for lag in term.delays for e in term.readings(lag)]
         calls = {call for call in calls | parts_of(marks, AppliedUndef) if not call.has(Lag)}
     lookbacks = sorted({t - call.args[0] for call in calls} - {0}, key=sympy.default_sort_key)
     present = sympy.Tuple(*lookbacks).free_symbols

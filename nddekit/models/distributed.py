@@ -17,6 +17,8 @@ from .symbolic import each
 
 SMOOTHED = 99  # levels that a breakpoint gains in passing the middle of a kernel: it leaves none
 SHARPEST = 1e12  # a larger shape counts as this one, whose lags lie within a millionth of the mean
+NARROW = 100  # a larger shape makes a hump that is narrower than a step may be
+HUMP_WIDTH = 7  # standard deviations to each side of the mean
 STIRLING = 50  # from this shape on, his series is exact, and loggamma would cancel
 _JUMPS = (Relational, sympy.Heaviside, sympy.sign, sympy.floor, sympy.ceiling, sympy.Mod)
 
@@ -75,9 +77,14 @@ class Distributed(sympy.Function):
         return sorted(finite, key=sympy.default_sort_key)
 
     @property
+    def delays(self) -> list[sympy.Expr]:
+        """The lags that a user would call its delays."""
+        return list(self.args[2:])
+
+    @property
     def landmarks(self) -> list[tuple[sympy.Expr, int]]:
         """The lags at which steps heed the past, each with the levels that a breakpoint gains."""
-        return [(end, 1) for end in self.args[2:]]
+        return [(end, 1) for end in self.delays]
 
     @property
     def factor(self) -> sympy.Expr:
@@ -133,8 +140,16 @@ class GammaAverage(Distributed):
         return _above(self.shape, SHARPEST, sympy.Float(SHARPEST), self.shape)
 
     @property
+    def delays(self) -> list[sympy.Expr]:
+        return [sympy.S.Zero, self.mean]
+
+    @property
     def landmarks(self) -> list[tuple[sympy.Expr, int]]:
-        return [(sympy.S.Zero, 1), (self.mean, SMOOTHED)]
+        """The lag 0 and the mean. A narrow hump needs steps of its own, so its sides count too."""
+        k = self.bounded_shape
+        width = _above(k, NARROW, HUMP_WIDTH / sympy.sqrt(k), sympy.S.Zero)
+        hump = [(self.mean * (1 + side * width), SMOOTHED) for side in (0, -1, 1)]
+        return [(sympy.S.Zero, 1), *hump]
 
     @property
     def factor(self) -> sympy.Expr:

@@ -4,6 +4,7 @@ All that does not depend on v is worked out once for each integral, and handed i
 """
 
 import sympy
+from sympy.codegen.cfunctions import log1p
 from sympy.core.function import Application, AppliedUndef
 from sympy.core.relational import Relational
 
@@ -43,10 +44,33 @@ def convolved(e: sympy.Expr, term: GammaAverage, traced: Traced) -> sympy.Expr |
         parts = [convolved(part, term, traced) for part in e.args]
         return None if None in parts else sympy.Add(*parts)
     factor, rest = e.as_independent(term.lag, as_Add=False)
-    if factor != 1:
+    if factor == 1:
+        factor, rest, term = _with_survival(e, term)
+    if rest != e:
         inner = convolved(rest, term, traced)
         return None if inner is None else factor * inner
     return term.func(e, *term.args[1:]) if _is_pointwise(e, term.lag, traced) else None
+
+
+def _with_survival(
+    e: sympy.Expr, term: GammaAverage
+) -> tuple[sympy.Expr, sympy.Expr, GammaAverage]:
+    """A gamma kernel times exp(-μ s) is a multiple of a shorter one.
+
+    Return that multiple, the rest of e, and a term with the new kernel.
+    """
+    for factor in sympy.Mul.make_args(e):
+        if not isinstance(factor, sympy.exp):
+            continue
+        constant, rest = sympy.expand_mul(factor.exp).as_independent(term.lag, as_Add=True)
+        rate = -rest.coeff(term.lag)
+        linear = sympy.expand_mul(rest + rate * term.lag) == 0 and not rate.has(term.lag)
+        if linear and not rate.could_extract_minus_sign():
+            loss = rate * term.mean / term.bounded_shape
+            survivors = sympy.exp(constant - term.bounded_shape * log1p(loss))
+            shorter = term.func(term.body, term.lag, term.mean / (1 + loss), term.shape)
+            return survivors, e / factor, shorter
+    return sympy.S.One, e, term
 
 
 def _is_pointwise(e: sympy.Expr, lag: Lag, traced: Traced) -> bool:

@@ -40,7 +40,8 @@ GRADIENT_SLACK = 100  # the tolerance of the derivatives in the parameters, over
 
 _TOO_ROUGH = (
     f"The history is too rough to follow with {MAX_PIECES} polynomials, or has pulses too brief to "
-    "find. It must draw no random numbers. Give samples or pulses as an nk.Series."
+    "find, between t = {:.6g} and {:.6g}. It must draw no random numbers. Give samples or pulses "
+    "as an nk.Series. If a gamma kernel reads that far back, let the history level off."
 )
 
 # From the values at all the points to the quartic's error at those that test it.
@@ -73,7 +74,7 @@ def find_knots(
             knots = _bisect(scan, np.union1d(knots, missed), bound)
         if len(knots) <= MAX_PIECES:
             return knots
-    raise ValueError(_TOO_ROUGH)
+    raise ValueError(_TOO_ROUGH.format(first, last))
 
 
 def fit_quartics(function: Function, knots: np.ndarray, level: int, rtol: float) -> Past:
@@ -220,7 +221,7 @@ class _Scan:
             count *= FINER
             self._take(first, last, count, hints)
         if glimpses > 1 and count >= SCAN_NUMBERS:
-            raise ValueError(_TOO_ROUGH)
+            raise ValueError(_TOO_ROUGH.format(first, last))
         sizes = np.where(np.isfinite(self.values), abs(self.values), 0)
         self.scale = (self.times[1:] - self.times[:-1]) @ sizes[1:] / (last - first)
         self.length = last - first
