@@ -20,6 +20,9 @@ from .curve import Curve, Stencil
 from .flows import NeuralDDE, NeuralODE
 
 Index = slice | Sequence[int] | np.ndarray | Tensor
+# Adam's usual memory of 1,000 steps outlasts a training. The first, large gradients would then
+# keep every later step short.
+BETAS = 0.8, 0.9
 
 
 class Windows:
@@ -111,7 +114,7 @@ class Windows:
         self, layer: nn.Module, steps: int = 500, batch: int = 64, lr: float = 0.01, seed: int = 0
     ) -> np.ndarray:
         """Train `layer` in place, by Adam on random batches, and return the loss at each step."""
-        optimizer = torch.optim.Adam(layer.parameters(), lr, fused=True)
+        optimizer = torch.optim.Adam(layer.parameters(), lr, BETAS, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         random = np.random.default_rng(seed)
         losses = []
