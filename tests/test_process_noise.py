@@ -184,6 +184,15 @@ def test_an_observed_function_of_a_delayed_state():
     assert_finds(nk.fit(log_logistic(), T[2:], data, bounds=BOUNDS, observe=meter), tau=2.3)
 
 
+def test_one_measured_function_of_a_later_state():
+    @nk.equation
+    def pair(t, idle, y, r=1.0, tau=1.0):
+        return -idle(t), r * (1 - sympy.exp(y(t - tau) - 1))
+
+    options = {"history": (0, None), "process_noise": ["y"], "observe": lambda y: 2 * y}
+    assert_finds(nk.fit(pair(), T, 2 * cycle()[1], bounds=BOUNDS, **options), tau=2.3)
+
+
 def test_known_error_bars_outliers_and_counts():
     x, data = cycle()
     assert_finds(CYCLE.fit(data, sigma=0.15), tau=2.3)

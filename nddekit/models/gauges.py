@@ -100,7 +100,7 @@ def _clocks(lowered: Lowered) -> set[sympy.Symbol]:
     """Time, the measured inputs, and the states that only count time, as c' = 1 does."""
     clocks = {T}
     for place, (row, column) in lowered.places.items():
-        if row == 0:
+        if row == 0 and column < len(lowered.rhs):  # a fit's meter has a row for each column
             drivers = symbols_in(lowered.rhs[column]) - {T}
             if all(lowered.places[driver][0] < 0 for driver in drivers):
                 clocks.add(place)
