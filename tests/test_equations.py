@@ -10,6 +10,7 @@ import sympy
 import torch
 from pytest import approx
 from reference import CASES, MODELS, leaf, linear
+from scipy.special import expit
 
 import nddekit as nk
 from nddekit.models.pieces import Past
@@ -247,3 +248,26 @@ def test_a_constant_leads_a_difference_in_latex():
 def test_calling_a_model_points_to_replace():
     with pytest.raises(TypeError, match=r"model\.replace\(tau=\.\.\.\)"):
         nk.systems.logistic()(tau=2.0)
+
+
+# Functions of u that overflow as they are written, each with its integral from 0.
+OVERFLOWING = {
+    "logistic": (lambda u: np.exp(u) / (1 + np.exp(u)), lambda u: np.logaddexp(u, 0)),
+    "its slope": (lambda u: np.exp(u) / (1 + np.exp(u)) ** 2, expit),
+    "tanh": (lambda u: (np.exp(u) - 1) / (np.exp(u) + 1), lambda u: 2 * np.logaddexp(u, 0) - u),
+    "softmax": (
+        lambda u: np.exp(u) / (np.exp(u) + np.exp(-u)),
+        lambda u: np.logaddexp(2 * u, 0) / 2,
+    ),
+    "softplus": (lambda u: np.log(1 + np.exp(u)) - np.log1p(np.exp(-u)), lambda u: u**2 / 2),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_exponentials_that_cancel_do_not_overflow(name, gradient):
+    f, integral = OVERFLOWING[name]
+    model = nk.equation(lambda t, x, c=1.0: 1000 * f(1000 * (t - c)))()
+    x, slope = value_and_slopes(model, 1.0, 3, gradient=gradient)
+    assert x == approx(1 + integral(2000) - integral(-1000), rel=1e-5)
+    rise = np.diff([(integral(u + 1) - integral(u - 1)) / 2 for u in (-1000, 2000)]).item()
+    assert slope == approx(-1000 * rise, rel=1e-4, abs=0.01)

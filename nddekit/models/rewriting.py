@@ -178,6 +178,54 @@ def _on_bases(e: sympy.Basic) -> sympy.Basic:
     return e if tuple(products) == e.args else e.func(*products)
 
 
+@sympy.cacheit
+def _split_growth(e: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
+    """u and c such that e = c exp(u). In a sum, u is the largest exponent: c cannot overflow."""
+    if isinstance(e, sympy.exp | exp):
+        return e.args[0], sympy.S.One
+    if e.is_Pow or isinstance(e, Power):
+        u, c = _split_growth(e.args[0])
+        return (u * e.args[1], e.func(c, e.args[1])) if u != 0 else (u, e)
+    if not (e.is_Mul or e.is_Add):
+        return sympy.S.Zero, e
+    exponents, rests = zip(*map(_split_growth, e.args), strict=True)
+    if all(u == 0 for u in exponents):
+        return sympy.S.Zero, e
+    if e.is_Mul:
+        return sympy.Add(*exponents), sympy.Mul(*rests)
+    top = _largest(list(dict.fromkeys(exponents)))
+    return top, sympy.Add(*(_grown(u - top, c) for u, c in zip(exponents, rests, strict=True)))
+
+
+def _largest(values: list[sympy.Expr]) -> sympy.Expr:
+    """Their maximum, for a use in which it cancels, so that it makes no corner."""
+    if len(values) == 1:
+        return values[0]
+    a, b = _largest(values[::2]), _largest(values[1::2])
+    return Select(UnitStep(a - b), a, b)
+
+
+def _grown(u: sympy.Expr, c: sympy.Expr) -> sympy.Expr:
+    return c if u == 0 else c * exp(u)
+
+
+def _without_overflow(e: sympy.Expr) -> sympy.Expr:
+    """exp(u) / (1 + exp(u)), log(1 + exp(u)) and their kin, in forms that hold for any u."""
+    if isinstance(e, log1p) and isinstance(e.args[0], sympy.exp | exp):
+        (u,) = e.args[0].args
+        top = _largest([u, sympy.S.Zero])
+        return top + log1p(exp(u - 2 * top), evaluate=False)
+    if isinstance(e, sympy.log):
+        u, c = _split_growth(e.args[0])
+        return e if u == 0 else u + sympy.log(c, evaluate=False)
+    powers = [f.args for f in e.args if f.is_Pow or isinstance(f, Power)] if e.is_Mul else []
+    divisors = [base for base, n in powers if n.could_extract_minus_sign()]
+    if not any(_split_growth(base)[0] != 0 for base in divisors):
+        return e
+    growing = sum(_split_growth(factor)[0] != 0 for factor in e.args)
+    return _grown(*_split_growth(e)) if growing > 1 else e
+
+
 def _with_safe_roots(e: sympy.Piecewise) -> Iterator[ExprCondPair]:
     """The cases, with |g|^p for each g^p whose case makes sure that g is not negative.
 
@@ -244,11 +292,11 @@ class Rewriter:
         if e.is_Pow and not args[1].is_number:
             return Power(*args)
         if e.is_Add or e.is_Mul or e.is_Pow or isinstance(e, OWN):
-            return e.func(*args)
+            return _without_overflow(e.func(*args))
         if isinstance(e, sympy.sinc | Sinc):
             return Sinc(*args)
         if type(e) is SMOOTH.get(kind):
-            return e.func(*args, evaluate=False)
+            return _without_overflow(e.func(*args, evaluate=False))
         return self._switch(e, args)
 
     def _number(self, e: sympy.Expr) -> sympy.Expr:
