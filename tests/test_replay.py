@@ -456,6 +456,19 @@ def test_a_float32_gradient_in_a_delay_that_nearly_cancels(seed):
     assert (by_delays(torch.float32) - fine).abs().max() < 1e-3 * fine.abs().max()
 
 
+@pytest.mark.parametrize("options", [{}, RK4])
+def test_only_the_last_write_to_an_entry_has_a_gradient(options, each_backend):
+    def field(t, x, y):
+        rate = torch.zeros_like(x)
+        rate[[0, 0, 1]] += y  # which is (y[1], y[2], 0)
+        return rate
+
+    start = leaf([1.0, 2.0, 3.0])
+    total = nk.solve(nk.DDE(field, 1.0), start, [0, 1], **options).x[-1].sum()
+    assert total.item() == approx(11)
+    assert torch.autograd.grad(total, start)[0].tolist() == approx([1, 2, 2])
+
+
 def test_steps_stop_on_the_corners_of_an_operation_in_place():
     """Until t = 1 the delayed state is the history s, so x(1) is the integral of relu(s + c)."""
     c = torch.tensor(0.37, dtype=torch.float64, requires_grad=True)

@@ -266,6 +266,19 @@ BRANCH_CUTS = {"atan2", "arctan2", "angle"}
 STEADY = {"eq", "ne", "isnan", "isinf", "isfinite", "isclose"}  # these change only for an instant
 
 
+def lasting_writes(target: Tensor, index: Any) -> Tensor | None:
+    """Which writes of target[index] = value last, or None if no entry is written twice."""
+    parts = index if isinstance(index, tuple) else [index]
+    if not any(isinstance(part, Tensor | list | np.ndarray) for part in parts):
+        return None
+    places = torch.arange(target.numel(), device=target.device).view(target.shape)[index]
+    order = torch.arange(places.numel(), device=target.device).view(places.shape)
+    last = places.new_zeros(target.numel())
+    last.scatter_reduce_(0, places.flatten(), order.flatten(), "amax")
+    lasting = last[places] == order
+    return None if lasting.all() else lasting
+
+
 @functools.lru_cache(maxsize=8)
 def inside_script(script: Any) -> tuple[bool, list[bool]]:
     """Whether a function or method in TorchScript may jump, and which of its arguments it uses."""

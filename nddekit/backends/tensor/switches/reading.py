@@ -72,6 +72,8 @@ class Reading(TorchFunctionMode):
         Whether it divides by something that may reach 0, and whether it takes a root of such.
     on_root : bool
         Whether it takes a root of 0 itself.
+    overwrites : bool
+        Whether one assignment writes twice to an entry.
     blind_to_time, blind_to_jumps : bool
         Whether t, and whether something that gradients depend on, was used out of sight.
     """
@@ -103,6 +105,7 @@ class Reading(TorchFunctionMode):
         self.has_pole = False
         self.has_root = False
         self.on_root = False
+        self.overwrites = False
         self.detached: dict[Key, Tensor] = {}
         self.sharpness = 1.0
         self.blind_to_time = False
@@ -146,6 +149,8 @@ class Reading(TorchFunctionMode):
             if args[0] is not self.arguments[0]:  # it may be on its way to math.exp
                 self._note_gauge(key, TRANSITION, args[0])
             return func(args[0].detach(), *args[1:], **kwargs)
+        if name == "setitem":
+            args = *args[:2], self._written(*args)
         if name == "torchscript":
             self._script(*args)
         if bits & TIME:
@@ -188,6 +193,14 @@ class Reading(TorchFunctionMode):
         """Whether a jump that x sets off would have a part in the gradient."""
         bits = self._bits(x)
         return bool(bits & STATE or (bits and x.requires_grad))
+
+    def _written(self, target: Tensor, index: Any, value: Any) -> Any:
+        """The value to assign. Autograd would give a gradient also to a write that is lost."""
+        lasting = ops.lasting_writes(target, index)
+        if lasting is None or not isinstance(value, Tensor):
+            return value
+        self.overwrites = True
+        return value.where(lasting, value.detach())
 
     def _script(self, script: Any, *args: Any) -> None:
         """Nothing can be watched inside TorchScript, but its code says what may happen there."""

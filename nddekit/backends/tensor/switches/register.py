@@ -61,7 +61,7 @@ class Register:
         self.blind_to_time |= self.w.method.adaptive and reading.blind_to_time
         self.bent |= self.w.method.adaptive and bool(reading.bends)
         self.rooted |= reading.has_root
-        self.replacing |= self.taped and reading.has_root
+        self.replacing |= self.taped and (reading.has_root or reading.overwrites)
         self._meet_gates(reading)
         followed = self.to_hold(reading)
         for key, switch in reading.switches.items():
