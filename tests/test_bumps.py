@@ -49,6 +49,42 @@ def test_a_state_that_passes_a_bump(name, kind):
         assert nk.solve(model, [1.0, 1.0], [0, 4]).x[-1, 1].item() == approx(5 + area, rel=1e-4)
 
 
+def ramp(m, u):
+    return m.clip(u, 0, None)
+
+
+# Windows of the height 1 and the half-width w around d = 0, in which no argument shows that scale.
+WINDOWS = {
+    "hat": lambda m, d, w: ramp(m, w - abs(d)) / w,
+    "three ramps": lambda m, d, w: (ramp(m, d + w) - 2 * ramp(m, d) + ramp(m, d - w)) / w,
+    "two clamps": lambda m, d, w: (m.clip(d, -w, 0) + w - m.clip(d, 0, w)) / w,
+    "cap": lambda m, d, w: ramp(m, w * w - d * d) / w**2,
+    "product": lambda m, d, w: ramp(m, w + d) * ramp(m, w - d) / w**2,
+    "where": lambda m, d, w: m.where((d > -w) & (d < w), 1 - (d / w) ** 2, 0 * d),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize(("c", "w"), [(0.23, 1e-2), (0.5, 1e-2), (0.71, 1e-4)])
+def test_a_state_that_passes_a_window_of_ramps(name, c, w, each_backend):
+    centre = torch.tensor(c, dtype=torch.float64, requires_grad=True)
+
+    def f(t, x, y):
+        return torch.stack([-x[0], 1 + WINDOWS[name](torch, y[0] - centre, w) / w])
+
+    def moment(n):
+        return quad(lambda u: WINDOWS[name](np, w * u, w) / (c + w * u) ** n, -1, 1, points=[0])[0]
+
+    total = nk.solve(nk.DDE(f, 1.0), [1.0, 1.0], [0, 4]).x[-1, 1]
+    assert total.item() == approx(5 + moment(1), rel=1e-4)
+    assert torch.autograd.grad(total, centre)[0].item() == approx(-moment(2), rel=1e-2)
+
+
+def test_ramps_that_make_no_window_stay_compiled():
+    model = nk.DDE(lambda t, x, y: x.relu() - 2 * y.clamp(-0.5, 0.5) - x.abs() * x, 1.0)
+    assert nk.solve(model, torch.randn(20), [0, 20]).compiled
+
+
 def test_a_bump_that_is_steep_only_later(each_backend):
     # x = t, which starts in one of the bumps.
     def f(t, x):

@@ -2,38 +2,88 @@
 
 The gradient's integrand jumps there. So its error is of the order of the step that holds the
 corner, and a stop on either side makes that step a sliver.
+
+Ramps may also make a window so narrow that the steps never feel it. It then peaks on a corner,
+between two, or where a corner's argument turns back. So f is checked at those times.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
+from ..tensor.switches.pulses import SURPRISE
+
 SAMPLES = 3  # in each step
 SECANTS = 3
 # How far each stop is from the corner, over rtol and the step. The stops move the corner a little.
 SLIVER = 300
 WIDEST_SLIVER = 0.01  # of the step
+WINDOW_SECANTS = 6
+MOST_PEAKS = 500  # of each kind, at which f is checked
+NUDGE = 1e-3  # of a step, over which an argument's slope is taken
+ELSEWHERE = (0.1, 0.2, 0.4, 0.5, 0.6, 0.7, 0.9)  # in a step. A window covers fewer than half
 
 Reader = Callable[[np.ndarray], np.ndarray]  # from n times to the corners' arguments, (n, corners)
 
 
 def crossings(read: Reader, nodes: np.ndarray, most: int) -> np.ndarray:
     """The times at which an argument changes sign, unless there are more than `most`."""
-    even = np.linspace(nodes[:-1], nodes[1:], SAMPLES, endpoint=False, axis=1)
-    times = np.append(even, nodes[-1])
+    times = _samples(nodes)
     g = read(times)
-    row, entry = np.nonzero(g[:-1] * g[1:] < 0)
-    if not 0 < len(row) <= most:
+    found = np.argwhere(g[:-1] * g[1:] < 0)
+    return _zeros(read, times, g, found if len(found) <= most else found[:0], SECANTS)
+
+
+def _samples(nodes: np.ndarray) -> np.ndarray:
+    even = np.linspace(nodes[:-1], nodes[1:], SAMPLES, endpoint=False, axis=1)
+    return np.append(even, nodes[-1])
+
+
+def _zeros(
+    read: Reader, times: np.ndarray, g: np.ndarray, found: np.ndarray, secants: int
+) -> np.ndarray:
+    """The zero of g = read(times) that follows each (row, entry) in `found`."""
+    if not len(found):
         return np.empty(0)
+    row, entry = found.T
     early, late = times[row], times[row + 1]
     before, after = g[row, entry], g[row + 1, entry]
-    for _ in range(SECANTS):
+    for _ in range(secants):
         middle = early + (late - early) * before / (before - after)
         value = read(middle)[np.arange(len(row)), entry]
         passed = value * before <= 0
         early, before = np.where(passed, (early, before), (middle, value))
         late, after = np.where(passed, (middle, value), (late, after))
     return early + (late - early) * before / (before - after)
+
+
+def missed_window(read: Reader, defect: Reader, nodes: np.ndarray, tolerance: np.ndarray) -> bool:
+    """Whether f is far from the slope where a window could peak, as it is not elsewhere.
+
+    `defect` gives that distance for each state, and `tolerance` is (steps, states).
+    """
+    widths = np.diff(nodes)
+
+    def slopes(times: np.ndarray) -> np.ndarray:
+        nudge = NUDGE * widths[nodes[1:-1].searchsorted(times)]
+        before, after = np.clip([times - nudge, times + nudge], nodes[0], nodes[-1])
+        return (read(after) - read(before)) / (after - before)[:, None]
+
+    times = _samples(nodes)
+    g = read(times)
+    rates = slopes(times)
+    passes = g[:-1] * g[1:] < 0
+    reach = np.maximum(abs(rates[:-1]), abs(rates[1:])) * np.diff(times)[:, None]
+    grazes = (rates[:-1] * rates[1:] < 0) & (abs(g[:-1]) < reach)
+    passed = _zeros(read, times, g, np.argwhere(passes)[:MOST_PEAKS], WINDOW_SECANTS)
+    turned = _zeros(slopes, times, rates, np.argwhere(grazes)[:MOST_PEAKS], WINDOW_SECANTS)
+    marks = np.sort(np.append(passed, turned))
+    if not len(marks):
+        return False
+    peaks = np.append(marks, (marks[:-1] + marks[1:]) / 2)
+    step = nodes[1:-1].searchsorted(peaks)
+    seen = np.median([defect(nodes[step] + theta * widths[step]) for theta in ELSEWHERE], axis=0)
+    return bool((defect(peaks) > SURPRISE * (seen + tolerance[step] / widths[step, None])).any())
 
 
 def stops(times: np.ndarray, nodes: np.ndarray, lags: list[float], rtol: float) -> np.ndarray:

@@ -69,6 +69,8 @@ class Replay:
         if math.isnan(sum(self.machine.params[0, len(lags) :].tolist())):
             raise Refusal("uses NaN, or does something with the state that cannot be seen")
         self.run(jobs.SOLVE, NO_TIMES, self.no_values)
+        if plan.graph.windowed and self.solved and self._missed_a_window():
+            raise Refusal("has a narrow window of ramps, on which steps must stop")
         self.most_bytes = math.inf
 
     def __del__(self, idle: collections.deque[Machine] = _idle) -> None:
@@ -166,14 +168,31 @@ class Replay:
         self.corners_met = True
         return True
 
+    def _missed_a_window(self) -> bool:
+        peak = np.maximum.accumulate(abs(self.steps("mesh", "coef")[:, 0]))
+        tolerance = self.problem.settings.options.rtol * peak
+        return corners.missed_window(self._read_corners, self._defect, self.nodes(), tolerance)
+
+    def _defect(self, times: np.ndarray) -> np.ndarray:
+        """How far the solution's slope is from f, (n, states)."""
+        slopes = np.empty((len(times), 1, self.plan.states))
+        self._attempt(jobs.SOLVE_SLOPES, times, slopes, NO_GRADIENTS)
+        rates = np.empty_like(slopes)
+        self.machine.read(jobs.EVALUATE, times, self._arguments(times), rates)
+        return abs(rates - slopes)[:, 0]
+
     def _read_corners(self, times: np.ndarray) -> np.ndarray:
+        return self.machine.read_corners(self._arguments(times))
+
+    def _arguments(self, times: np.ndarray) -> np.ndarray:
+        """x and its lookups at each time, as one row."""
         problem = self.problem
         s = (times[:, None] - [0, *self.lags]).ravel()
         z = np.empty((len(s), 1, self.plan.states))
         self._attempt(jobs.SOLVE, s, z, NO_GRADIENTS)
         early = s < problem.start
         z[early] = evaluate(problem.history_table, np.asarray(problem.history_coef), s[early])
-        return self.machine.read_corners(z.reshape(len(times), -1))
+        return z.reshape(len(times), -1)
 
     def nodes(self) -> np.ndarray:
         """The ends of the steps."""

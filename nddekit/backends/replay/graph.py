@@ -63,6 +63,7 @@ class Node:
     depends: int = 0
     learned: bool = False  # whether it needs a gradient
     folded: bool = False  # whether it is like w - |y - c| or w² - (y - c)², which turn back
+    layered: bool = False  # whether it comes from a layer of a network, and no `abs` since
 
     @property
     def fixed(self) -> bool:
@@ -85,6 +86,7 @@ class Graph:
     cornered: bool
     corners: Node | None  # if they are few: the one operand of each, and then the other
     dtype: np.dtype  # of the state
+    windowed: bool  # whether the corners may make a narrow window; see `switches.reading`
 
     def __post_init__(self) -> None:
         """Drop the nodes that nothing needs."""
@@ -177,6 +179,8 @@ class Builder:
         for x in node.operands:
             node.depends |= x.depends
             node.learned |= x.learned
+            node.layered |= x.layered and node.operation != "abs"
+        node.layered |= node.columns > 1
         node.folded = _is_folded(node)
         first = NODE * len(self.nodes)
         self.nodes.append(node)

@@ -100,10 +100,13 @@ class Machine:
         """For (n, x and lookups, states), how far each corner's argument is from its edge."""
         assert self.plan.graph.corners
         sides = np.empty((len(z), 2, self.plan.graph.corners.size // 2))
-        request = self.contexts[0], READ_CORNERS, SCRATCH_SLOT, 0.0, 0.0
-        for given, result in zip(_addresses(z), _addresses(sides), strict=True):
-            self._delegate(*request, given, result)
+        self.read(READ_CORNERS, np.zeros(len(z)), z, sides)
         return sides[:, 0] - sides[:, 1]
+
+    def read(self, request: int, times: np.ndarray, z: np.ndarray, out: np.ndarray) -> None:
+        """Fill each row of `out` with the answer to a request at that time and that row of z."""
+        for t, given, result in zip(times.tolist(), _addresses(z), _addresses(out), strict=True):
+            self._delegate(self.contexts[0], request, SCRATCH_SLOT, t, 1.0, given, result)
 
     def each_block(self, work: Callable[[int], object]) -> None:
         """Long work runs on other threads, which leaves this one free to hear an interrupt."""

@@ -28,6 +28,8 @@ class Translation:
     def __init__(self, recording: Recording, adaptive: bool) -> None:
         self.adaptive = adaptive
         self.cornered = False
+        self.ramps = 0  # see `switches.reading`
+        self.windowed = False
         self.sharpness = 1.0  # see `switches.reading`
         builder = self.builder = Builder(len(recording.numbers))
         time, *states = recording.arguments
@@ -104,7 +106,14 @@ class Translation:
         result = ops.CORNERED[name](*args, **kwargs)
         if self.adaptive and _depends(result) & TIME:
             raise Refusal(f"has a corner in time, from `{name}`, on which steps must stop")
+        if not any(node.layered for node in result.sources):
+            self._note_ramp(args[0])
         return result.places
+
+    def _note_ramp(self, x: Value) -> None:
+        self.ramps += 1
+        several = self.ramps > 1 or x.places.numel() > self.arguments[1].size
+        self.windowed |= several or any(node.folded for node in x.sources)
 
     def _note_power(self, base: Any, exponent: Any) -> None:
         if isinstance(exponent, Value):
@@ -137,7 +146,8 @@ class Translation:
         self.cornered |= any(x.operation == "sqrt" and x.operands[0].folded for x in builder.nodes)
         constants = [*self.constants, builder.numbers]
         parts = self.arguments, constants, builder.literals, result, gauges, kinds
-        return Graph(builder.nodes, *parts, self.cornered, corners, self.dtype)
+        windowed = self.windowed and corners is not None
+        return Graph(builder.nodes, *parts, self.cornered, corners, self.dtype, windowed)
 
 
 def _depends(x: Value) -> int:

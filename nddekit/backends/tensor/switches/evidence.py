@@ -49,6 +49,7 @@ class Suspect:
         self.tests = 0
         self.passes = 0
         self.wait = 0  # trial steps until the next test
+        self.corners: list[float] = []  # the fractions of the step at which the last test passed
 
     def due(self, accurate: bool) -> bool:
         """Count a trial step, and say whether to test on it."""
@@ -59,6 +60,7 @@ class Suspect:
 
     def jumps(self, trial: Trial, at_end: Callable[[Levels], Tensor], noise: float) -> bool:
         """Test it on a trial step. `at_end` gives f at the step's end, with more levels held."""
+        self.corners = []
         first = trial(0.0).switches.get(self.key)
         if first is None:
             return False
@@ -94,6 +96,7 @@ class Suspect:
         if jump > noise + STEEPEST * slope * (beyond - crossing.low):
             return True
         self.passes += 1
+        self.corners.append(crossing.high)
         return False
 
 

@@ -231,7 +231,10 @@ class Follower:
         corners = (
             pulses.corner_samples(trial, self.register.hidden_units) if self.register.bent else []
         )
-        if shorter := self._step_to_surprise(n, trial, corners):
+        windowed = self.w.method.adaptive and trial(0.0).windowed
+        flips = [theta for s in suspects if windowed for theta in s.corners]
+        samples = sorted([*corners, *pulses.window_samples(flips)])
+        if shorter := self._step_to_surprise(n, trial, samples):
             self.w.control.h = shorter
             return mesh.time
         self.register.inspect(trial)

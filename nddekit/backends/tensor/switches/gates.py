@@ -2,6 +2,7 @@
 
 A *gate* is a corner on the way to a switch or an equality. It can hide a narrow window, as in
 `abs(y - 1) < c`, or be the true place of the jump, as in `relu(g) > 0`.
+Ramps that may add up to a window, as in `relu(w - abs(y - c))`, count as gates too.
 Once it is held, what comes after it is smooth within a step, and its own argument times the jump.
 """
 

@@ -253,10 +253,14 @@ SCALES: dict[str, int] = by_name(
 )
 # These level off so fast that a bump made of them does not show from afar. So does 1 / (1 + uⁿ).
 LEVELLING = {"exp", "exp2", "expm1", "sinh", "cosh", "tanh", "erf", "erfc", "sigmoid"}
-LEVELLING |= {"special_expit", "special_erf", "special_ndtr"}
+LEVELLING |= {"special_expit", "special_erf", "special_ndtr", "softplus", "silu", "gelu"}
+# A corner after one of these is a network's hidden unit, and any other is a *ramp*.
+LAYERS = {"linear", "matmul", "rmatmul", "mm", "bmm", "addmm", "einsum"}
+LAYERS |= {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 FLAT_POWER = 4
 DIVISIONS = {"div", "divide", "truediv", "true_divide"}
 POLES = DIVISIONS | {"rsqrt", "reciprocal"}
+COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
 EQUALITIES = {"eq", "ne"}
 POWERS = {"pow", "ipow", "rpow"}
 # These hand a tensor's numbers to Python or NumPy, where nothing can be watched.

@@ -1,5 +1,6 @@
 """How far a field's gauges move in a step. The rules are `engine.resolution`'s."""
 
+import itertools
 import math
 from collections.abc import Sequence, Set
 from typing import Any
@@ -25,6 +26,7 @@ from .reading import Key, Reading, numbers
 SAMPLES = 1000  # over the span
 GOLDEN = (math.sqrt(5) - 1) / 2  # puts them unevenly, so that no period keeps time with them
 MOST_CORNERS = 8  # of hidden units that are sampled in one step
+JUST_PAST = 1e-3  # of a step. A window that is narrower rises so steeply as to pass for a jump
 SURPRISE = 30  # tolerances; a step's slope between its stages is less accurate than its end
 SMALL_STATE = 1e-3  # of the largest: a state below this may be mere rounding, and borrows that size
 
@@ -111,6 +113,13 @@ def corner_samples(trial: Trial, gates: Set[Key]) -> list[float]:
         found += zip(movement[steepest], (a / (a - b))[steepest], strict=True)
     chosen = sorted(found, reverse=True)[:MOST_CORNERS]
     return sorted({float(theta) for movement, theta in chosen if movement > 0})
+
+
+def window_samples(corners: Sequence[float]) -> list[float]:
+    """Where a window may show, if continuous switches flip at these fractions of the step."""
+    ends = [0.0, *sorted(corners)]
+    between = [(early + late) / 2 for early, late in itertools.pairwise(ends)]
+    return between + [theta + JUST_PAST for theta in corners if theta + JUST_PAST < 1]
 
 
 def first_surprise(w: Any, n: int, trial: Trial, samples: Sequence[float]) -> float | None:

@@ -18,7 +18,8 @@ POSITIVE = {"add", "radd", "exp", "sigmoid", "softplus", "cosh"}  # as in 1 + yÂ
 FLOORS = {"relu", "clamp", "clip", "clamp_min", "max", "maximum"}
 FOLDS = {"abs", "absolute", "square", "norm", "linalg_vector_norm"}
 PAIRED_FOLDS = {"min", "minimum", "max", "maximum", *PRODUCTS}  # if both operands hold the state
-LINEAR = {"add", "radd", "sub", "rsub", "neg", "sum", "mean", "getitem", *PRODUCTS, *DIVISIONS}
+AFFINE = {"add", "radd", "sub", "rsub", "neg", *PRODUCTS, *DIVISIONS}
+LINEAR = {"sum", "mean", "getitem", *AFFINE}
 FOLD_DEPTH = 6  # linear operations that are searched for one
 AGREEMENT = 1e-3  # between a quotient and the sign that it is taken for
 
@@ -56,6 +57,16 @@ class Quotients:
             return True
         linear = name in LINEAR and depth > 0
         return linear and any(self.folded(part, moves, depth - 1) for part in moving)
+
+    def alike(self, a: Operand, b: Operand, moves: Callable[[Operand], bool]) -> bool:
+        """Whether a and b are one quantity but for constants, as y + w and (y - c) / w are."""
+        return self._same(self._root(a, moves), self._root(b, moves))
+
+    def _root(self, x: Operand, moves: Callable[[Operand], bool]) -> Operand:
+        name, args = self._maker(x)
+        moving = [*filter(moves, args)]
+        affine = name in AFFINE and len(moving) == 1
+        return self._root(moving[0], moves) if affine else x
 
     def computed(self, x: Operand) -> bool:
         """Whether x comes from arithmetic, and is not just a part of the state."""

@@ -24,6 +24,7 @@ from .quotients import PRODUCTS, Quotients, exponent
 TIME = 1
 STATE = 2
 CHOICE = 4
+LAYER = 8  # the state, through a layer of a network and no `abs` since
 FEW_ROOTS = 8  # of the state. To close in on the zero of one takes some hundred steps.
 
 Key = tuple[Any, ...]  # an operation's place in the user's code, and how often the call had met it
@@ -66,6 +67,10 @@ class Reading(TorchFunctionMode):
         The kind and the argument of each function of time, and of each root.
     bumps : dict
         The argument of each function that can make a bump in the state.
+    ramps : dict
+        The argument of each corner or comparison in the state that is no hidden unit.
+    windowed : bool
+        Whether those may make a narrow window, as several of one quantity do, or a folded one.
     bends : dict
         The argument of each corner that depends on both time and the state, and is no switch.
     has_pole, has_root : bool
@@ -102,6 +107,8 @@ class Reading(TorchFunctionMode):
         self.root_gauges: dict[Key, tuple[int, Tensor]] = {}
         self.bumps: dict[Key, Tensor] = {}
         self.bends: dict[Key, Tensor] = {}
+        self.ramps: dict[Key, Tensor] = {}
+        self.windowed = False
         self.has_pole = False
         self.has_root = False
         self.on_root = False
@@ -151,12 +158,16 @@ class Reading(TorchFunctionMode):
             return func(args[0].detach(), *args[1:], **kwargs)
         if name == "setitem":
             args = *args[:2], self._written(*args)
+        if name in ops.LAYERS and bits & STATE:
+            bits |= LAYER
+        elif name in ("abs", "absolute"):
+            bits &= ~LAYER
         if name == "torchscript":
             self._script(*args)
         if bits & TIME:
             self._gauge(key, name, args)
         elif bits & STATE and args and isinstance(args[0], Tensor):
-            self._note_bump(key, name, args, kwargs)
+            self._note_bump(key, name, bits, args, kwargs)
         result: Any = self._switch(key, name, bits, args, kwargs)
         n = _root_exponent(full_name, args) if result is None else None
         if n is not None and "out" not in kwargs:
@@ -254,15 +265,21 @@ class Reading(TorchFunctionMode):
             if exponents.min() < 0:
                 self._note_gauge(key, RATIO, base)
 
-    def _note_bump(self, key: Key, name: str, args: Any, kwargs: Any) -> None:
+    def _note_bump(self, key: Key, name: str, bits: int, args: Any, kwargs: Any) -> None:
         """Note the argument of a function that can make a narrow bump in the state."""
         x = args[0]
         flat = exponent(name, args) >= ops.FLAT_POWER and self._quotients.computed(x)
         if flat or name in ops.LEVELLING:
             self.bumps[key] = x.detach().clone()
-        ramp = name in ops.CORNERS and "out" not in kwargs
-        folded = ramp and self._quotients.folded(x, self._moves)
-        if folded and (form := ops.CORNERS[name](*args, **kwargs)):
+        if not (name in ops.CORNERS or name in ops.COMPARISONS) or "out" in kwargs:
+            return
+        folded = self._quotients.folded(x, self._moves)
+        if self.whole and not bits & LAYER:
+            spread = x.numel() > self.arguments[1].numel()
+            again = (self._quotients.alike(x, other, self._moves) for other in self.ramps.values())
+            self.windowed = self.windowed or folded or spread or any(again)
+            self.ramps[key] = x
+        if folded and name in ops.CORNERS and (form := ops.CORNERS[name](*args, **kwargs)):
             self.bumps[key] = form.argument.detach()
 
     def _note_gauge(self, key: Key, kind: int, x: Any) -> None:

@@ -72,6 +72,12 @@ class Register:
 
     def _meet_gates(self, reading: Reading) -> None:
         """Choose the gates to hold. Where none can be, f's values must show the jump."""
+        if reading.windowed and self.w.method.adaptive:
+            self.gated = True
+            for key in reading.ramps.keys() & reading.switches.keys():
+                corner = reading.switches[key].form.corner
+                if corner and not self._hold_gate(key, reading, FEW_GATES):
+                    self._sample(key)
         self.gated |= bool(reading.gates.before)
         unexplained = reading.has_pole and not self.w.method.adaptive
         for key, corners in reading.gates.before.items():
@@ -82,16 +88,27 @@ class Register:
                 most = max(2 * switch.level.numel(), SMALL)
                 most = most if key in self.jumpy else min(most, FEW_GATES)
             for corner in corners & reading.switches.keys():
-                few = reading.switches[corner].level.numel() <= most
-                if few and self.w.options.tracking and not self.random:
-                    self.late |= corner not in self.gates and self.w.mesh.count > self.w.mesh.first
-                    self.gates.add(corner)
-                elif not switch:
+                if self._hold_gate(corner, reading, most):
+                    continue
+                if not switch:
                     unexplained = True
                 elif self.w.method.adaptive:
-                    self.hidden_units.add(corner)
-                    self.bent = True
+                    self._sample(corner)
         self.blind_to_jumps |= self.taped and unexplained
+
+    def _hold_gate(self, corner: Key, reading: Reading, most: int) -> bool:
+        """Hold a corner from now on, if it has at most so many entries. Say whether it is held."""
+        few = reading.switches[corner].level.numel() <= most
+        if not (few and self.w.options.tracking) or self.random:
+            return False
+        self.late |= corner not in self.gates and self.w.mesh.count > self.w.mesh.first
+        self.gates.add(corner)
+        return True
+
+    def _sample(self, corner: Key) -> None:
+        """Have f checked where a corner that is not held is passed."""
+        self.hidden_units.add(corner)
+        self.bent = True
 
     def to_hold(self, reading: Reading) -> Levels:
         """The levels that a reading used, for those switches that are to be held."""
