@@ -81,6 +81,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(load, text):
 
 @pytest.mark.parametrize("title", ["", "Pond\n", "Pond 3\n\n"])
 def test_without_a_header_no_row_is_lost(load, title):
+    assert len(load("0,1\n0.5,0.6\n1,0.4\n1.5,0.2\n")) == 4
     assert_clean(load(title + CLEAN.split("\n", 1)[1]), ("column_1", "column_2", "column_3"))
 
 
@@ -117,6 +118,9 @@ JANUARY, FEBRUARY = datetime(2024, 1, 2), datetime(2024, 2, 1)
         ("t,x\n12:30,1\n", "Line 2.*12:30.*clock=", {"clock": "h:mm"}, timedelta(hours=12.5)),
         ("t,x\n12:30,1\n", "hours or minutes", {"clock": "m:ss"}, timedelta(minutes=12.5)),
         ("t,x\ns,m\n7,1\n", "Line 2.*line 1.*header=", {"header": 1}, 7),
+        ("0,1\n7.0,3.5\n7.5,2.5\n8.0,2.0\n", "Line 1.*only numbers.*header=1", {"header": 1}, 7),
+        ("0,1\n0.0,3.5\n0.5,2.5\n1.2,2.0\n", "Line 1.*only numbers.*header=1", {"header": 1}, 0),
+        (",25,37\n7,1,2\n8,3,4\n9,0,1\n", "Line 1.*only numbers.*header=1", {"header": 1}, 7),
         ("t,25,37\n7,1,2\n8,3,4\n", "Line 1.*header=", {"header": 1}, 7),
     ],
 )

@@ -2,12 +2,17 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
+
+import numpy as np
+import pandas as pd
 
 from .cells import MISSING, SAMPLE, is_value, is_word
 from .text import Text
 
 TOP = 2000  # rows in which the start of the table is sought
+FEW_ROWS = 4  # fewer show no pattern from which the first could stand apart
 _SUMMARY = re.compile(r"(totals?|sum|mean|average):?", re.IGNORECASE)
 _UNDER_A_NAME = re.compile(r"\(.*\)|\[.*\]|[-=:]+")  # a unit, or a rule
 
@@ -40,10 +45,37 @@ def find_table(text: Text, header: int | None) -> tuple[int, list[int]]:
         held = Counter(k for n in values if n >= sure for k in text.row(n))
         usual = {k for k in measured if 2 * held[k] > max(held.values())}
         header = _find_header(text, sure, usual or measured, set(held))
+        if not header:
+            _require_no_labels(text, list(values))
     del body[: body.index(min(n for n in values if n > header))]
     while len(body) > 1 and _is_footer([*text.row(body[-1]).values()] or [""], len(measured)):
         body.pop()
     return header, body
+
+
+def _require_no_labels(text: Text, lines: list[int]) -> None:
+    """Refuse a first row of rising numbers that stands apart, as 0,1,2 does in pandas' files."""
+    if len(lines) < FEW_ROWS:
+        return
+    top, *below = map(text.row, lines)
+    column = min(below[0])
+    labels = _numbers(top.values())
+    times = _numbers(row.get(column, "") for row in [top, *below])
+    if len(labels) < 2 or not (np.diff(labels) > 0).all() or not (np.diff(times[1:]) > 0).all():
+        return
+    counting = [*top.values()] == [*map(str, range(len(top)))]
+    gaps = np.diff(times)
+    breaks_step = np.allclose(gaps[1:], gaps[1]) and not np.isclose(gaps[0], gaps[1])
+    if column not in top or (counting and (gaps[0] <= 0 or breaks_step)):
+        raise ValueError(
+            f"Line {lines[0]} {[*top.values()][:8]} holds only numbers, but they look like column "
+            f"names. Pass header={lines[0]} if they are, and header=0 if they are data."
+        )
+
+
+def _numbers(cells: Iterable[str]) -> np.ndarray:
+    """The cells as plain numbers, with NaN for any others."""
+    return pd.to_numeric(np.array([cell.replace(",", ".") for cell in cells], object), "coerce")
 
 
 def _is_footer(cells: list[str], measured: int) -> bool:
