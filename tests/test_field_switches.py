@@ -11,6 +11,7 @@ from scipy.special import ive
 from torch import nn
 
 import nddekit as nk
+from nddekit.backends.tensor.switches import pulses
 
 F32 = torch.float32
 F64 = torch.float64
@@ -206,6 +207,18 @@ def test_what_passes_through_torchscript_is_still_followed():
     assert slopes(x, *leaves) == approx(slopes(relay(x0, tau, c), *leaves), rel=1e-5)
     pulse = torch.jit.trace(lambda t: (-(((t - 731.3) / 2) ** 2)).exp(), torch.ones(()))
     assert end(lambda t, x: pulse(t), 1.0, 5000).item() == approx(1 + 2 * math.sqrt(math.pi))
+
+
+def test_a_glimpse_of_a_pulse_behind_float_makes_the_samples_closer(monkeypatch):
+    monkeypatch.setattr(pulses, "SAMPLES", 100)  # which are then twice a pulse's length apart
+    x = end(lambda t, x: 0 * x + (5 < float(t) % 12.3 < 5.5), 1.0, 100, rtol=1e-5)
+    assert x.item() == approx(1 + 8 * 0.5, rel=1e-2)
+
+
+def test_pulses_that_samples_cannot_resolve_are_refused(monkeypatch):
+    monkeypatch.setattr(pulses, "MOST_SAMPLES", pulses.SAMPLES)
+    with pytest.raises(nk.SolveError, match="too brief.*Keep t a tensor"):
+        end(lambda t, x: 0 * x + (5 < float(t) % 20.37 < 5.4), 1.0, 1000)
 
 
 HAND_WRITTEN = {

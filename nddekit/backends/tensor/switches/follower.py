@@ -84,6 +84,7 @@ class Follower:
         self.w = w
         self.register = Register(w, self.corners, self.handover is not None)
         self.spread = pulses.Spread()
+        self.sampler = pulses.Sampler(w)
         self.squeeze = Squeeze(w)
         w.field.gauges = int(w.method.adaptive)
 
@@ -262,9 +263,10 @@ class Follower:
         w = self.w
         h = w.mesh.width[n]
         if self.register.blind_to_time:
-            theta = pulses.first_surprise(w, n, trial, pulses.even_samples(w, n))
+            theta = pulses.first_surprise(w, n, trial, self.sampler.fractions(n))
             if theta:
-                return max(min(theta, SAFETY) * h, pulses.sample_spacing(w))
+                self.register.late |= self.sampler.refine(n, trial, theta)
+                return max(min(theta, SAFETY) * h, SAFETY * self.sampler.spacing)
         theta = pulses.first_surprise(w, n, trial, corners) if corners else None
         return min(theta, SAFETY) * h if theta and theta * h > w.mesh.resolution else None
 

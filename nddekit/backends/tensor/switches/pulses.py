@@ -18,12 +18,19 @@ from nddekit.engine.resolution import (
     TRANSITION,
     TRANSITION_WIDTH,
 )
+from nddekit.errors import SolveError
 
 from .locating import Trial
 from .reading import Key, Reading, numbers
 
 # A field that hands t to Python or NumPy, as in math.sin(t), has no gauges and can only be sampled.
-SAMPLES = 1000  # over the span
+SAMPLES = 1000  # over the span, at first
+MOST_SAMPLES = 256 * SAMPLES
+TOO_BRIEF = (
+    "The field has a pulse near t = {:g} that is too brief for {:,} samples of the span, so others "
+    "may have been missed. It is sampled because t leaves PyTorch, as by float(t). Keep t a "
+    "tensor, as in (t % 24 < 1), use an nk.Series for a table, or give max_step."
+)
 GOLDEN = (math.sqrt(5) - 1) / 2  # puts them unevenly, so that no period keeps time with them
 MOST_CORNERS = 8  # of hidden units that are sampled in one step
 JUST_PAST = 1e-3  # of a step. A window that is narrower rises so steeply as to pass for a jump
@@ -79,17 +86,43 @@ def _crowding(kind: int, low: np.ndarray, high: np.ndarray, sharpness: float) ->
     return abs(np.log(np.maximum(high / low, 0)))  # infinite, if it passes through 0
 
 
-def even_samples(w: Any, n: int) -> list[float]:
-    """Fractions of step n at which to sample a field whose use of t is out of sight."""
-    count = math.ceil(w.mesh.width[n] / sample_spacing(w))
-    if count <= 2 or w.options.max_step < math.inf:  # the user's bound takes their place
-        return []
-    return [(i + (1 + (i + 1) * GOLDEN % 1) / 3) / count for i in range(count)]
+class Sampler:
+    """Looks for pulses in a field whose use of t is out of sight.
 
+    A pulse that only one sample meets has only been *glimpsed*. Others like it may have been
+    missed, so the samples are then doubled.
+    """
 
-def sample_spacing(w: Any) -> float:
-    """No step is cut below this for the samples' sake, as its own stages then lie closer."""
-    return float(w.mesh.end - w.mesh.start) / SAMPLES
+    def __init__(self, w: Any) -> None:
+        self.w = w
+        self.count = SAMPLES
+
+    @property
+    def spacing(self) -> float:
+        """No step is cut below this for the samples' sake, as its own stages then lie closer."""
+        return float(self.w.mesh.end - self.w.mesh.start) / self.count
+
+    def fractions(self, n: int) -> list[float]:
+        """Where to sample step n."""
+        count = math.ceil(self.w.mesh.width[n] / self.spacing)
+        if count <= 1 or self.w.options.max_step < math.inf:  # the user's bound takes their place
+            return []
+        return [(i + (1 + (i + 1) * GOLDEN % 1) / 3) / count for i in range(count)]
+
+    def refine(self, n: int, trial: Trial, theta: float) -> bool:
+        """Double the samples if a surprise at this fraction of step n is a glimpse. Say if so."""
+        mesh = self.w.mesh
+        gap = self.spacing / mesh.width[n]
+        if not gap < theta < 1 - gap:
+            return False
+        around = max(_defect(self.w, n, trial, other) for other in (theta - gap, theta + gap))
+        if _defect(self.w, n, trial, theta) < SURPRISE * around:
+            return False
+        if self.count >= MOST_SAMPLES:
+            time = mesh.time + theta * mesh.width[n]
+            raise SolveError(TOO_BRIEF.format(time, self.count), time)
+        self.count *= 2
+        return True
 
 
 def corner_samples(trial: Trial, gates: Set[Key]) -> list[float]:
@@ -124,14 +157,15 @@ def window_samples(corners: Sequence[float]) -> list[float]:
 
 def first_surprise(w: Any, n: int, trial: Trial, samples: Sequence[float]) -> float | None:
     """The first of these fractions of step n at which f is not the step's slope."""
+    return next((theta for theta in samples if _defect(w, n, trial, theta) > SURPRISE), None)
+
+
+def _defect(w: Any, n: int, trial: Trial, theta: float) -> float:
+    """How far f is from the slope at this fraction of step n, in tolerances."""
     mesh = w.mesh
     tolerance = w.tolerance
     size = w.rows.larger(tolerance.peak, abs(w.step.new[0, :])) + SMALL_STATE * tolerance.largest
-    allowed = SURPRISE * (w.options.rtol * size + tolerance.absolute)
-    for theta in samples:
-        value = trial(theta).value.detach()
-        w.rows.mix(w.step.spare, 0, rates(mesh, n, theta), mesh.coef[n], TERMS)
-        defect = mesh.width[n] * abs(w.step.spare[0, :] - w.rows.row(value))
-        if w.rows.worst(defect / allowed) > 1:
-            return theta
-    return None
+    allowed = w.options.rtol * size + tolerance.absolute
+    value = trial(theta).value.detach()
+    w.rows.mix(w.step.spare, 0, rates(mesh, n, theta), mesh.coef[n], TERMS)
+    return w.rows.worst(mesh.width[n] * abs(w.step.spare[0, :] - w.rows.row(value)) / allowed)
