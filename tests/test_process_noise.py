@@ -204,6 +204,12 @@ def test_known_error_bars_outliers_and_counts():
     )
 
 
+def test_counts_whose_scatter_has_two_sources_get_a_caveat():
+    counts = np.random.default_rng(0).poisson(40 * np.exp(cycle()[0]))
+    result = nk.fit(systems.logistic(), T, counts, bounds=BOUNDS, likelihood="negative_binomial")
+    assert result.filtered and "scatter may be in the dynamics" in result.sentence()
+
+
 def test_a_delay_that_depends_on_the_state():
     @nk.equation
     def crowded(t, x, b=1.0, tau=1.0):

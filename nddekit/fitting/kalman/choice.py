@@ -55,6 +55,11 @@ ALL_IN_COUNTING = (
     "All scatter beyond Poisson's was put down to the counting. If the events themselves are "
     "erratic, as infections are, these intervals are too narrow: give likelihood='poisson'."
 )
+SHARED_SCATTER = (
+    "The scatter beyond Poisson's was shared between the counting and steady noise in the "
+    "dynamics. If that noise comes and goes, as in an outbreak, these intervals are too narrow: "
+    "give likelihood='poisson'."
+)
 
 
 class Choice(NamedTuple):
@@ -117,7 +122,16 @@ def estimate_with_noise(
             "no trial could be filtered: each blew up, or was not positive on a log scale. "
             "Check that nk.solve works at the starting values, and give bounds"
         )
-    return Choice(*steadied(estimate(likelihood, rng, local, contest, Found(*found))))
+    return _filtered(estimate(likelihood, rng, local, contest, Found(*found)), likelihood)
+
+
+def _filtered(found: Found, plain: MeasurementNoise) -> Choice:
+    """A filter's fit, with what it assumes of any counts."""
+    found, remarks = steadied(found)
+    if isinstance(plain, CountNoise):
+        shared = Note(SHARED_SCATTER, "more of the scatter may be in the dynamics")
+        remarks.append(shared if plain.overdispersed else Note(ALL_IN_DYNAMICS))
+    return Choice(found, remarks)
 
 
 def _automatic(likelihood: MeasurementNoise, rng: Generator, local: bool) -> Choice:
@@ -137,10 +151,7 @@ def _automatic(likelihood: MeasurementNoise, rng: Generator, local: bool) -> Cho
         if isinstance(advice, Found):
             found = estimate(likelihood, rng, local, contest, advice)
     if isinstance(found.likelihood, FilteredNoise):
-        found, remarks = steadied(found)
-        if isinstance(likelihood, CountNoise) and not likelihood.overdispersed:
-            remarks.append(Note(ALL_IN_DYNAMICS))
-        return Choice(found, remarks)
+        return _filtered(found, likelihood)
     if isinstance(found.likelihood, CountNoise) and found.likelihood.overdispersed:
         return Choice(found, [Note(ALL_IN_COUNTING, "the extra scatter may be in the dynamics")])
     if contest.failed:
