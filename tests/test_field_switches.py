@@ -217,7 +217,7 @@ def test_a_glimpse_of_a_pulse_behind_float_makes_the_samples_closer(monkeypatch)
 
 def test_pulses_that_samples_cannot_resolve_are_refused(monkeypatch):
     monkeypatch.setattr(pulses, "MOST_SAMPLES", pulses.SAMPLES)
-    with pytest.raises(nk.SolveError, match="too brief.*Keep t a tensor"):
+    with pytest.raises(nk.SolveError, match=r"too brief.*Keep t a tensor"):
         end(lambda t, x: 0 * x + (5 < float(t) % 20.37 < 5.4), 1.0, 1000)
 
 

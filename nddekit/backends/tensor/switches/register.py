@@ -75,8 +75,8 @@ class Register:
         if reading.windowed and self.w.method.adaptive:
             self.gated = True
             for key in reading.ramps.keys() & reading.switches.keys():
-                corner = reading.switches[key].form.corner
-                if corner and not self._hold_gate(key, reading, FEW_GATES):
+                is_ramp = reading.switches[key].form.corner
+                if is_ramp and not self._hold_gate(key, reading, FEW_GATES):
                     self._sample(key)
         self.gated |= bool(reading.gates.before)
         unexplained = reading.has_pole and not self.w.method.adaptive
