@@ -80,6 +80,17 @@ def test_a_state_that_passes_a_window_of_ramps(name, c, w, each_backend):
     assert torch.autograd.grad(total, centre)[0].item() == approx(-moment(2), rel=1e-2)
 
 
+def test_a_corner_to_which_the_error_estimate_is_blind():
+    c, w, height = 0.4477378056085357, 0.043275484811873904, 1.7906591442303808
+
+    def f(t, x, y):
+        return torch.stack([-x[0], 1 + height * WINDOWS["hat"](torch, y[0] - c, w) / w])
+
+    area, _ = quad(lambda u: (1 - abs(u)) / (c + w * u), -1, 1, points=[0])
+    total = nk.solve(nk.DDE(f, 1.0), [1.0, 1.0], [0, 4]).x[-1, 1].item()
+    assert total == approx(5 + height * area, rel=1e-4)
+
+
 def test_ramps_that_make_no_window_stay_compiled():
     model = nk.DDE(lambda t, x, y: x.relu() - 2 * y.clamp(-0.5, 0.5) - x.abs() * x, 1.0)
     assert nk.solve(model, torch.randn(20), [0, 20]).compiled

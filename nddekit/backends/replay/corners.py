@@ -20,8 +20,10 @@ SLIVER = 300
 WIDEST_SLIVER = 0.01  # of the step
 WINDOW_SECANTS = 6
 MOST_PEAKS = 500  # of each kind, at which f is checked
+GLARING = 3e4  # tolerances. A plain corner leaves up to about 1e3, unless the estimate was blind
 NUDGE = 1e-3  # of a step, over which an argument's slope is taken
-ELSEWHERE = (0.1, 0.2, 0.4, 0.5, 0.6, 0.7, 0.9)  # in a step. A window covers fewer than half
+# Fractions of a step. A window that lies between two stages covers fewer than half of them.
+ELSEWHERE = (0.1, 0.15, 0.4, 0.55, 0.7, 0.85, 0.95)
 
 Reader = Callable[[np.ndarray], np.ndarray]  # from n times to the corners' arguments, (n, corners)
 
@@ -83,7 +85,8 @@ def missed_window(read: Reader, defect: Reader, nodes: np.ndarray, tolerance: np
     peaks = np.append(marks, (marks[:-1] + marks[1:]) / 2)
     step = nodes[1:-1].searchsorted(peaks)
     seen = np.median([defect(nodes[step] + theta * widths[step]) for theta in ELSEWHERE], axis=0)
-    return bool((defect(peaks) > SURPRISE * (seen + tolerance[step] / widths[step, None])).any())
+    allowed = tolerance[step] / widths[step, None]
+    return bool((defect(peaks) > np.minimum(SURPRISE * (seen + allowed), GLARING * allowed)).any())
 
 
 def stops(times: np.ndarray, nodes: np.ndarray, lags: list[float], rtol: float) -> np.ndarray:
