@@ -84,9 +84,17 @@ def missed_window(read: Reader, defect: Reader, nodes: np.ndarray, tolerance: np
         return False
     peaks = np.append(marks, (marks[:-1] + marks[1:]) / 2)
     step = nodes[1:-1].searchsorted(peaks)
-    seen = np.median([defect(nodes[step] + theta * widths[step]) for theta in ELSEWHERE], axis=0)
+    excess = defect(peaks)
     allowed = tolerance[step] / widths[step, None]
-    return bool((defect(peaks) > np.minimum(SURPRISE * (seen + allowed), GLARING * allowed)).any())
+    if (excess > GLARING * allowed).any():
+        return True
+    doubtful = (excess > SURPRISE * allowed).any(axis=1)
+    if not doubtful.any():
+        return False
+    steps, own = np.unique(step[doubtful], return_inverse=True)
+    elsewhere = nodes[steps, None] + np.outer(widths[steps], ELSEWHERE)
+    usual = np.median(defect(elsewhere.ravel()).reshape(*elsewhere.shape, -1), axis=1)
+    return bool((excess[doubtful] > SURPRISE * (usual[own] + allowed[doubtful])).any())
 
 
 def stops(times: np.ndarray, nodes: np.ndarray, lags: list[float], rtol: float) -> np.ndarray:

@@ -30,6 +30,7 @@ WIDE = DTYPES[torch.float64]
 NODE = 2**32  # a place is this times a node's number, plus a position in the node
 TIME, STATE = 1, 2  # what a node depends on, as bits
 FOLDS = {"abs": 1, "length": 1, "mul": 2, "maximum": 2}  # if so many operands hold the state
+LINEAR = {"gather", "add", "sub", "mul", "div", "neg"}  # if one operand holds the state
 MOST_ENTRIES = 4_000_000  # of all nodes together
 
 
@@ -153,7 +154,7 @@ def _is_folded(node: Node) -> bool:
     moving = [x for x in node.operands if x.depends & STATE]
     if len(moving) == FOLDS.get(node.operation):
         return True
-    linear = node.operation in ("gather", "add", "sub", "mul", "div", "neg") or node.columns == 1
+    linear = node.operation in LINEAR or node.columns == 1
     return linear and any(x.folded for x in moving)
 
 

@@ -12,7 +12,7 @@ from ..tensor.switches.operations import FLAT_POWER
 from . import Refusal
 from . import operations as ops
 from .continuity import require_continuous
-from .graph import DTYPES, STATE, TIME, WIDE, Builder, Graph, Node, Number, Value
+from .graph import DTYPES, LINEAR, STATE, TIME, WIDE, Builder, Graph, Node, Number, Value
 from .recording import Recording, Step
 
 MOST_CORNERS = 1024  # that steps stop on. The errors of more cancel in part
@@ -28,7 +28,7 @@ class Translation:
     def __init__(self, recording: Recording, adaptive: bool) -> None:
         self.adaptive = adaptive
         self.cornered = False
-        self.ramps = 0  # see `switches.reading`
+        self.ramps: set[tuple] = set()  # the quantity that each acts on; see `switches.reading`
         self.windowed = False
         self.sharpness = 1.0  # see `switches.reading`
         builder = self.builder = Builder(len(recording.numbers))
@@ -111,9 +111,10 @@ class Translation:
         return result.places
 
     def _note_ramp(self, x: Value) -> None:
-        self.ramps += 1
-        several = self.ramps > 1 or x.places.numel() > self.arguments[1].size
+        quantity = tuple(map(_root, x.sources))
+        several = quantity in self.ramps or x.places.numel() > self.arguments[1].size
         self.windowed |= several or any(node.folded for node in x.sources)
+        self.ramps.add(quantity)
 
     def _note_power(self, base: Any, exponent: Any) -> None:
         if isinstance(exponent, Value):
@@ -155,6 +156,12 @@ def _depends(x: Value) -> int:
     for node in x.sources:
         bits |= node.depends
     return bits
+
+
+def _root(node: Node) -> Node:
+    """What a node is made from by constants alone, as (y - c) / w is from y."""
+    moving = [x for x in node.operands if x.depends & STATE]
+    return _root(moving[0]) if node.operation in LINEAR and len(moving) == 1 else node
 
 
 def _unknown(*args: Any, **kwargs: Any) -> Value:
