@@ -1,5 +1,6 @@
 """Jumps and forcing in a field that is written in PyTorch, against closed forms."""
 
+import itertools
 import math
 
 import numpy as np
@@ -338,6 +339,28 @@ def test_continuing_exactly_at_a_jump(compare, times, gradient):
     first = nk.solve(model, [0.0, 0.0], [0, sum(times)], gradient=gradient)
     z = nk.solve(model, first, [sum(times), 3], gradient=gradient).x[-1, 1]
     assert (z.item(), *slopes(z, tau, c)) == approx((3 - sum(times), -1, -1))
+
+
+SCHEDULES = {  # each has the period 3, and these values in its thirds
+    "a comparison": (lambda u: 1.0 * (u % 3 < 1), [1, 0, 0]),
+    "a floor": (lambda u: (u % 3).floor(), [0, 1, 2]),
+    "a table": (lambda u: torch.tensor([5.0, 1.0, 2.0])[(u % 3).long()], [5, 1, 2]),
+    "two wraps": (lambda u: 1.0 * (u % 6 % 3 >= 1), [0, 1, 1]),
+}
+
+
+@pytest.mark.parametrize("cuts", [(), (3, 4, 6)], ids=["in one call", "continued"])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_wrap_that_throws_a_second_switch(name, cuts, gradient):
+    schedule, values = SCHEDULES[name]
+    delay = leaf(0.0)
+    model = nk.DDE(lambda t, x: schedule(t - delay) + 0 * x, ())
+    solution = [0.0]
+    for span in itertools.pairwise([0.5, *cuts, 7.5]):
+        solution = nk.solve(model, solution, span, gradient=gradient)
+    z = solution.x[-1]
+    total = 2 * sum(values) + (values[0] + values[1]) / 2
+    assert (z.item(), *slopes(z, delay)) == approx((total, values[0] - values[1]))
 
 
 @pytest.mark.parametrize("further", [0, 1], ids=["from its end", "from within"])

@@ -23,7 +23,7 @@ from ..loops import integrate
 from ..surroundings import NOTHING, Dice
 from . import jump_terms, pulses
 from .evidence import hidden_jump, largest
-from .handover import taken_over
+from .handover import still_near
 from .locating import Search, Trial, sliver
 from .reading import Levels, Reading
 from .register import HIDDEN, Register
@@ -276,17 +276,20 @@ class Follower:
         register = self.register
         if not (register.taped and self.w.options.tracking) or register.random:
             return False
-        levels = {}
-        for key, level in taken_over(handover, start).items():
-            before = self._read(start.arguments, {key: level}, whole=False)
-            if largest(before.value - start.value) > register.noise.level:
-                levels[key] = level
+        # All are read together, since one switch may feed another, as in t % 24 < 8.
+        before = self._read(start.arguments, handover, keep=functools.partial(still_near, start))
+        switches = before.switches.items()
+        levels = {key: s.level for key, s in switches if not torch.equal(s.level, s.form.level)}
         for key in levels.keys() & register.suspects.keys():
-            del register.suspects[key]
-            register.jumpy.add(key)
-        if levels:
-            self.held = {key: levels.get(key, now) for key, now in register.to_hold(start).items()}
-        return bool(levels)
+            alone = self._read(start.arguments, {key: levels[key]}, whole=False)
+            if max(largest(r.value - start.value) for r in (alone, before)) > register.noise.level:
+                del register.suspects[key]
+                register.jumpy.add(key)
+        held = register.to_hold(before)
+        if levels.keys().isdisjoint(held):
+            return False
+        self.held = held
+        return True
 
     def look_for_bumps(self, n: int, end: float) -> None:
         """Solve again if a function of the state has levelled off, and may hide a narrow bump.

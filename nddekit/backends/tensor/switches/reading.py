@@ -55,6 +55,8 @@ class Reading(TorchFunctionMode):
         Whether to note every switch, and not just those that are held.
     before
         A reading at the same time. An entry whose argument differs from that one's is let go.
+    keep
+        From a switch's form and its held levels, which entries to hold. The others are let go.
     cut
         Results for `detach` to give, in place of its own.
 
@@ -92,6 +94,7 @@ class Reading(TorchFunctionMode):
         checkpointed: bool | None = None,
         whole: bool = True,
         before: "Reading | None" = None,
+        keep: Callable[[ops.Form, Tensor], Tensor] | None = None,
         cut: Mapping[Key, Tensor] | None = None,
     ) -> None:
         self.arguments = arguments
@@ -100,6 +103,7 @@ class Reading(TorchFunctionMode):
         self.checkpointed = checkpointed
         self.whole = whole
         self.earlier = None if before is None else before.switches
+        self.keep = keep
         self.cut = cut or {}
         self.switches: dict[Key, Switch] = {}
         self.gates: Gates[Key] = Gates()
@@ -314,6 +318,8 @@ class Reading(TorchFunctionMode):
         level = self.held.get(key)
         if level is None or level.shape != form.level.shape:
             return form.level
+        if self.keep:
+            return level.where(self.keep(form, level), form.level)
         if self.earlier is None:
             return level
         if key not in self.earlier:

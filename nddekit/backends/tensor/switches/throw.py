@@ -65,7 +65,7 @@ class Throw:
         self.slopes = self._slopes(slot) if self.kicking else []
         for key, entries in due.entries.items():
             self.outside = due.outside
-            if register.gates and self.last is not self.first:  # a gate may have changed its course
+            if self.last is not self.first:  # a switch just thrown may have changed its argument
                 self.outside = read(due.outside.arguments, register.to_hold(self.last))
             # Entries that cross together go one by one, as each jump has its own δg.
             for group in entries[:, None] if self.kicking else [entries]:
