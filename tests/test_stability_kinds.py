@@ -78,6 +78,27 @@ def test_other_shapes_and_a_dead_time(shape, dead, count):
     all_found(found, lambda z: (z + 0.2 + 1.5 * transform(z)).astype(complex))
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda s, n: np.exp(-0.2 * s) * n / (1 + n**10),
+        lambda s, n: np.exp(-0.2 * (s + n)) * np.exp(0.2 * n) * n / (1 + n**10),
+        lambda s, n: (np.exp(-0.1 * s) * n) ** 2 / (n + n**11),
+    ],
+    ids=["as in a textbook", "in one exponential", "in a power"],
+)
+def test_survival_times_a_quotient(body):
+    @nk.equation
+    def maturing(t, n):
+        return 3 * nk.average(lambda s: body(s, n(t - s)), nk.Gamma(2, 3)) - 0.5 * n(t)
+
+    gain = 6 * (1 + 0.4 / 3) ** -3  # which is 1 + n¹⁰ at the equilibrium
+    slope = (10 - 9 * gain) / gain**2
+    found = stability.roots(maturing(), 2, near=1)
+    assert found.equilibrium == approx([(gain - 1) ** 0.1])
+    all_found(found, lambda z: z + 0.5 - 3 * slope * (1 + 2 * (z + 0.2) / 3) ** -3)
+
+
 def test_a_tail_that_outlasts_every_root_sets_the_rate():
     found = stability.roots(gamma(a=10, b=0.1, shape=0.5))
     assert found + 10 + 0.1 / np.sqrt(1 + 2 * found) == approx([0, 0], abs=1e-10)

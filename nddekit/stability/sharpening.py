@@ -5,6 +5,7 @@ disturbance. So one delayed state will do, if the kernel is remembered. Where a 
 weights of its own, the body is sampled at Gauss's points, and those give its Legendre series.
 """
 
+import itertools
 from typing import NamedTuple
 
 import sympy
@@ -102,9 +103,7 @@ class Sharpened:
         s = term.lag
         own = Mark(sympy.S.Zero, mean=term.mean, shape=term.shape)
         pieces = []
-        expanded = sympy.expand_power_exp(sympy.expand_mul(body)) if body.has(s) else body
-        for part in sympy.Add.make_args(expanded):
-            rest, weight = part.as_independent(s, as_Add=False)
+        for rest, weight in _separated(body, s):
             line = sympy.expand(sympy.cancel(s * weight.diff(s) / weight))  # n - μ s
             n = line.subs(s, 0)
             mu = -line.diff(s)
@@ -115,7 +114,7 @@ class Sharpened:
                 )
                 return [(body.xreplace({s: term.mean}), own)]
             if line == 0:
-                pieces.append((part, own))
+                pieces.append((rest * weight, own))
                 continue
             scale = term.mean / term.shape
             shape = term.shape + n
@@ -124,3 +123,25 @@ class Sharpened:
             mark = own._replace(mean=shape * scale / (1 + mu * scale), shape=shape)
             pieces.append((rest * size * (1 + mu * scale) ** -shape, mark))
         return pieces
+
+
+def _separated(e: sympy.Expr, s: sympy.Symbol) -> list[tuple[sympy.Expr, sympy.Expr]]:
+    """e as a sum of products, each of a factor without s and a weight.
+
+    SymPy's `expand` would not do, since it multiplies exp(-μ s) into a denominator.
+    """
+    if not e.has(s):
+        return [(e, sympy.S.One)]
+    if e.is_Add:
+        return [pair for part in e.args for pair in _separated(part, s)]
+    base, n = e.as_base_exp()
+    if e.is_Mul or (n.is_Integer and n > 1):
+        factors = e.args if e.is_Mul else [base] * n
+        products = itertools.product(*(_separated(factor, s) for factor in factors))
+        columns = (zip(*pairs, strict=True) for pairs in products)
+        return [(sympy.Mul(*rests), sympy.Mul(*weights)) for rests, weights in columns]
+    if not base.has(s):
+        constant, varying = sympy.expand_mul(n).as_independent(s, as_Add=True)
+        return [(base**constant, base**varying)]
+    rest, weight = base.as_independent(s, as_Add=False)
+    return [(rest**n, weight**n)]
