@@ -143,6 +143,31 @@ def test_a_switch_that_leaves_zero():
     assert slopes(end(lambda t, x, y: 1 + y.sign(), 0.0, 1.5, tau), tau) == approx([-1])
 
 
+@STEPPING
+@pytest.mark.parametrize("length", [2, 4, 6])
+def test_a_chain_that_leaves_rest_on_a_switch_has_no_gradient(length, stepping):
+    start = leaf(1.4)
+
+    def field(t, x, y):
+        inflow = torch.cat([1.0 * (t > start)[None], x[:-2]])
+        return torch.cat([inflow - x[:-1], 1.0 * (y[-2:-1] > 0)])
+
+    z = end(field, [0.0] * (length + 1), 3.5, 0.7, **stepping)[-1]
+    with pytest.raises(nk.SolveError, match="not moving"):
+        z.backward()
+
+
+@STEPPING
+def test_a_true_dip_after_rest_keeps_its_gradient(stepping):
+    start = leaf(1.4)  # after which x = -sin(t - start)
+
+    def field(t, x):
+        return torch.stack([-(t - start).cos() * (t > start), 1.0 * (x[0] > 0)])
+
+    z = end(field, [0.0, 0.0], 6, **stepping)[1]
+    assert (z.item(), *slopes(z, start)) == approx((4.6 - math.pi, -1), rel=1e-4)
+
+
 def test_a_relay_that_switches_many_times():
     """A triangle wave, whose k-th corner is at x0 + (2k - 1) tau."""
     x0, tau = leaf(0.3), leaf(0.5)

@@ -12,6 +12,7 @@ the same gradient as in `nddekit.engine.jumps`.
     quotients   those that are signs, and those that may hide a jump
     locating    when an entry first leaves its cell
     evidence    whether f really jumps there, as it does not for `where(h > 0, h, 0)`
+    rests       crossings that only seem to have a speed
     register    which switches are held
     squeeze     which steps may have passed over a jump that no operation shows
     pulses      how far the functions of time move in a step

@@ -239,6 +239,7 @@ class Follower:
             self.w.control.h = shorter
             return mesh.time
         self.register.inspect(trial)
+        self.register.watch_rests(trial, [*self.held, *(s.key for s in suspects)], end)
 
         crossing = Search(trial, list(self.held)).first(corners) if self.held else None
         if crossing is None:
@@ -335,7 +336,7 @@ class Follower:
             self.throws = 0
             self.seen_in.clear()
             self.kick_steps.clear()
-            self.register.returns.clear()
+            self.register.begin_march()
             self.before_jump = None
         elif self.due and self.due.time == self.w.mesh.time:
             self._throw(n, self.due)

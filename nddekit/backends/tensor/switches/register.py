@@ -1,7 +1,7 @@
 """What is known of a field's switches: which are held, which are on trial, and which are lost."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from .evidence import SMALL, Noise, Suspect, hidden_jump
 from .locating import Exit, Trial, sliver
 from .operations import UNDIFFERENTIABLE
 from .reading import Key, Levels, Reading, Switch, numbers
+from .rests import Rests
 
 CHATTER = 4  # returns across one edge, each within a few slivers of a step, that mean sliding
 SLIVERS = 4
 FEW_GATES = 256  # entries; a larger gate is held only once f has been seen to jump behind it
 
 SLIDING = "`{}` goes back and forth across its jump without end. Smooth it, as with tanh."
+GRAZING = "the argument of `{}` is not moving when it switches. Smooth it, as with tanh."
 UNTRACKED = "breakpoints=False lets steps pass over `{}`. Leave that option out."
 RANDOM = "the field is random, so `{}` switches at no definite time. Call eval() on it."
 HIDDEN = (
@@ -42,6 +44,7 @@ class Register:
         self.gates: set[Key] = set()  # those that are to be held
         # For each entry: when it last left a level, which one, and its quick returns so far
         self.returns: dict[tuple[Key, int], tuple[float, float, int]] = {}
+        self.rests = Rests()
 
         self.lost: tuple[float, str] | None = None  # when a jump could not be located, and why
         self.late = False  # whether a jump was found after crossings that had gone untested
@@ -144,6 +147,20 @@ class Register:
         """Look for a jump that shows in no switch."""
         if self.blind_to_jumps and not self.lost and hidden_jump(trial, self.noise.level):
             self.lose(HIDDEN)
+
+    def watch_rests(self, trial: Trial, keys: Iterable[Key], end: float) -> None:
+        """Look for a crossing of these switches that had no speed, though it seemed to."""
+        if not self.taped or self.lost:
+            return
+        mesh = self.w.mesh
+        self.rests.note(trial, keys, mesh.time, self.continued and mesh.count == mesh.first)
+        if left := self.rests.false_start(trial, end):
+            self.lost = left.time, GRAZING.format(trial(1.0).switches[left.key].name)
+
+    def begin_march(self) -> None:
+        """Forget the crossings of the last march."""
+        self.returns.clear()
+        self.rests = Rests()
 
     def begin_again(self) -> None:
         """Prepare for a new solve, in which a jump that was hidden may be held."""

@@ -13,9 +13,7 @@ from nddekit.engine.mesh import TERMS, position, rates
 from . import jump_terms
 from .evidence import with_entries
 from .reading import Key, Levels, Reading, numbers
-from .register import Register
-
-GRAZING = "the argument of `{}` is not moving when it switches. Smooth it, as with tanh."
+from .register import GRAZING, Register
 
 
 class Due(NamedTuple):
@@ -124,8 +122,12 @@ class Throw:
         speed = jump_terms.speed(self.first, key, entry, self.slopes)
         new_level = self.outside.switches[key].form.level
         rise = numbers(new_level)[entry] - numbers(switch.level)[entry]
+        real = jump.abs().max() > self.register.noise.level
         if 0 < speed * rise < math.inf:
             states = jump.nonzero()[:, 0]
             self.shares.append(jump_terms.Share(key, entry, states, jump[states] / speed))
-        elif jump.abs().max() > self.register.noise.level:
+            if real:
+                g = numbers(switch.form.argument)[entry]
+                self.register.rests.cross(key, entry, self.due.time, g, speed)
+        elif real:
             self.register.lose(GRAZING.format(switch.name))
