@@ -636,3 +636,27 @@ def test_abel_s_kernel_from_the_start(over_lags):
     y.backward()
     assert y.item() == pytest.approx(4 / 3 * 2**1.5 + 1.3 * 8 / 15 * 2**2.5, abs=1e-6)
     assert model.p.grad.item() == pytest.approx(8 / 15 * 2**2.5, abs=1e-5)
+
+
+MOSTLY_WET = {
+    "a product": lambda wet, c: 1.0 * (nk.average(wet, nk.Uniform(0, 2)) > c),
+    "where": lambda wet, c: np.where(nk.average(wet, nk.Uniform(0, 2)) > c, 1, 0),
+    "Piecewise": lambda wet, c: sympy.Piecewise(
+        (1, nk.average(wet, nk.Uniform(0, 2)) > c), (0, True)
+    ),
+    "Integral": lambda wet, c: 1.0 * (sympy.Integral(1.0 * wet(s), (s, 0, 2)) > 2 * c),
+}
+
+
+@pytest.mark.parametrize("name", MOSTLY_WET)
+def test_a_comparison_of_the_average_of_a_comparison(name):
+    @nk.equation(inputs=["rain"])
+    def mould(t, x, rain, share=0.5):
+        return MOSTLY_WET[name](lambda s: rain(t - s) > 0, share)
+
+    model = mould()
+    rain = nk.Series([0, 2, 3.5, 10], [0, 3, 0, 0], kind="previous")
+    x = nk.solve(model, 0.0, [0, 10], inputs={"rain": rain}, rtol=1e-10).x[-1]
+    assert x.item() == pytest.approx(1.5)  # from 2 + 2 share until 5.5 - 2 share
+    assert slopes(model, x) == pytest.approx([-4], rel=1e-5)
+    assert "Piecewise((1, rain(t - s) > 0), (0, True))" in str(mould)

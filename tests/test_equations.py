@@ -260,6 +260,11 @@ OVERFLOWING = {
         lambda u: np.logaddexp(2 * u, 0) / 2,
     ),
     "softplus": (lambda u: np.log(1 + np.exp(u)) - np.log1p(np.exp(-u)), lambda u: u**2 / 2),
+    "sinh / cosh": (lambda u: np.sinh(u) / np.cosh(u), lambda u: np.logaddexp(u, -u)),
+    "log cosh": (
+        lambda u: np.log(np.cosh(u + 1)) - np.log(np.cosh(u)),
+        lambda u: abs(u + 0.5),  # far from 0
+    ),
 }
 
 

@@ -9,6 +9,7 @@ import sympy
 from sympy.core.function import AppliedUndef
 
 from nddekit.checks import require_known
+from nddekit.models.cases import Cases
 from nddekit.models.distributed import Distributed, FiniteIntegral, GammaAverage, Lag
 
 from .data import Clock
@@ -189,7 +190,7 @@ class _Balance:
             for term in terms:
                 self.require(term, terms[0])
             return terms[0]
-        if isinstance(e, sympy.Piecewise):
+        if isinstance(e, sympy.Piecewise | Cases):
             return next((self.size(piece.expr) for piece in e.args if piece.expr != 0), self.one)
         if (e.is_Pow or e.is_Function) and not isinstance(e, sympy.Heaviside | sympy.sign):
             for argument in parts:  # as in exp(a x), whose argument is about 1

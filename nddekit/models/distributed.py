@@ -9,6 +9,7 @@ from sympy.codegen.cfunctions import expm1
 from sympy.core.function import AppliedUndef
 from sympy.core.relational import Relational
 
+from .cases import kept_in_place
 from .elementwise import as_number
 from .neutral import Slope
 from .notation import as_written
@@ -245,7 +246,7 @@ def _bound(
 ) -> Distributed:
     """A checked term, in which the variable has become a `Lag`."""
     lag = Lag(variable.name, real=True)
-    term = kind(body.xreplace({variable: lag}), lag, *numbers)
+    term = kind(kept_in_place(body.xreplace({variable: lag})), lag, *numbers)
     if any(variable in part.free_symbols for part in body.atoms(Distributed, sympy.Integral)):
         raise ValueError(
             f"{term} spreads a distributed delay over a second one. Let the inner one drive a "

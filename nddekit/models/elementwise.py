@@ -7,6 +7,7 @@ from collections.abc import Callable
 import sympy
 from sympy.logic.boolalg import Boolean
 
+from .cases import kept_in_place
 from .rewriting import SMOOTH
 
 Rule = Callable[..., sympy.Basic]
@@ -19,12 +20,13 @@ def as_number(value: object) -> sympy.Expr:
         return e
     if e in (sympy.true, sympy.false):
         return sympy.Integer(bool(e))
-    return sympy.Piecewise((1, e), (0, True), evaluate=False)
+    return sympy.Piecewise((1, as_condition(e)), (0, True), evaluate=False)
 
 
 def as_condition(value: object) -> Boolean:
     """A condition as it is, or whether an expression differs from 0."""
     e = sympy.sympify(value, strict=True)
+    e = e.xreplace({integral: kept_in_place(integral) for integral in e.atoms(sympy.Integral)})
     return sympy.Ne(e, 0) if isinstance(e, sympy.Expr) else e
 
 

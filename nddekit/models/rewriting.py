@@ -16,6 +16,8 @@ from sympy.logic.boolalg import ITE, BooleanAtom
 
 from nddekit.arrays import REAL_FORM
 
+from .cases import Cases
+
 JUMP = "a jump"
 CORNER = "a corner"
 STEEP = 8  # a power of this or more can overflow in ordinary units
@@ -183,6 +185,11 @@ def _split_growth(e: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
     """u and c such that e = c exp(u). In a sum, u is the largest exponent: c cannot overflow."""
     if isinstance(e, sympy.exp | exp):
         return e.args[0], sympy.S.One
+    if isinstance(e, sympy.cosh | sympy.sinh):
+        (u,) = e.args
+        top = _largest([u, -u])
+        rising, falling = (expm1(v - top, evaluate=False) for v in (u, -u))
+        return top, (2 + rising + falling if isinstance(e, sympy.cosh) else rising - falling) / 2
     if e.is_Pow or isinstance(e, Power):
         u, c = _split_growth(e.args[0])
         return (u * e.args[1], e.func(c, e.args[1])) if u != 0 else (u, e)
@@ -279,7 +286,7 @@ class Rewriter:
             return sympy.Integer(bool(e))
         if isinstance(e, sympy.Expr) and e.is_number:
             return self._number(e)
-        if isinstance(e, sympy.Piecewise):
+        if isinstance(e, sympy.Piecewise | Cases):
             return self._cases(e)
         kind = type(e).__name__
         if kind in DERIVED:

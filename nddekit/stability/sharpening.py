@@ -11,6 +11,7 @@ from typing import NamedTuple
 import sympy
 from sympy.core.function import AppliedUndef
 
+from nddekit.models.cases import Cases
 from nddekit.models.distributed import Distributed, GammaAverage
 from nddekit.models.equation import Equation
 from nddekit.models.lowering import Lowered
@@ -107,7 +108,7 @@ class Sharpened:
             line = sympy.expand(sympy.cancel(s * weight.diff(s) / weight))  # n - μ s
             n = line.subs(s, 0)
             mu = -line.diff(s)
-            if mu.has(s) or weight.has(*values, sympy.Piecewise):
+            if mu.has(s) or weight.has(*values, Cases):
                 self.obstacles.append(
                     f"{term} weights its lags by more than a power and an exponential of {s}. "
                     "Write it as a sympy.Integral over the lags that matter."
