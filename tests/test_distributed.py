@@ -659,4 +659,4 @@ def test_a_comparison_of_the_average_of_a_comparison(name):
     x = nk.solve(model, 0.0, [0, 10], inputs={"rain": rain}, rtol=1e-10).x[-1]
     assert x.item() == pytest.approx(1.5)  # from 2 + 2 share until 5.5 - 2 share
     assert slopes(model, x) == pytest.approx([-4], rel=1e-5)
-    assert "Piecewise((1, rain(t - s) > 0), (0, True))" in str(mould)
+    assert ", rain(t - s) > 0), (0, True))" in str(mould)

@@ -147,6 +147,15 @@ def test_an_integral_with_weights_of_its_own():
     all_found(found, lambda z: z - 2 * level * np.expm1(-2 * (z + 1.5)) / (z + 1.5), 100)
 
 
+def test_weights_that_jump_are_refused():
+    @nk.equation
+    def halved(t, x):
+        return 1 - nk.average(lambda s: np.where(s < 1, 1, 0.5) * x(t - s), nk.Uniform(0, 2))
+
+    with pytest.raises(ValueError, match="Split the integral at its jumps"):
+        stability.roots(halved())
+
+
 def test_the_critical_length_of_a_ramp():
     ramp = nk.equation(lambda t, x, tau=1: -sympy.Integral(s * x(t - s), (s, 0, tau)))
     turn = brentq(lambda w: quad(lambda v: v * math.cos(w * v), 0, 1)[0], 1, 3)

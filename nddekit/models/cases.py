@@ -12,6 +12,14 @@ import sympy
 class Cases(sympy.Function):
     """It has the arguments and the meaning of a `Piecewise`, but SymPy does not know it as one."""
 
+    @classmethod
+    def eval(cls, *cases: Any) -> sympy.Expr | None:
+        """Conditions may be decided once the lag is a number."""
+        possible = [case for case in cases if case.cond != sympy.false]
+        if possible and possible[0].cond == sympy.true:
+            return possible[0].expr
+        return None
+
     @property
     def piecewise(self) -> sympy.Piecewise:
         """The same, in SymPy's terms."""
