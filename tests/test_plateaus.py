@@ -13,14 +13,14 @@ def either(condition, on=1.0, off=0.0):
     return np.where(condition, on, off)
 
 
-def check(model, span, exact, history=0.0, **options):
+def check(model, span, exact, history=0.0, tolerance=1e-6, **options):
     """The last state at the end, and its derivative in p, against a closed form."""
     for value in (0.93, 1.1234, 1.4):
         at_value = model(p=value)
         x = nk.solve(at_value, history, [0, span], **options).x[-1].reshape(-1)[-1]
         x.backward()
         slope = (exact(value + 1e-6) - exact(value - 1e-6)) / 2e-6
-        assert [x.item(), at_value.p.grad.item()] == approx([exact(value), slope], abs=1e-6)
+        assert [x.item(), at_value.p.grad.item()] == approx([exact(value), slope], abs=tolerance)
 
 
 RATES = {
@@ -106,6 +106,43 @@ def test_a_dose_that_reaches_a_third_compartment():
         return dose(t - p) - gut(t), gut(t) - blood(t), blood(t) - site(t), onset
 
     check(chain, 4, lambda p: 7.5 - p, inputs={"dose": nk.Impulses([0.5], 1.0)})
+
+
+@pytest.mark.parametrize("tau", [0.0, 0.7])
+@pytest.mark.parametrize("length", [4, 5, 7, 12])
+def test_the_end_of_a_long_transit_chain(length, tau):
+    @nk.equation(shapes={"A": length}, inputs=["dose"])
+    def transit(t, A, y, dose, p=1.0):
+        return np.concatenate([[dose(t - p)], A(t)[:-1]]) - A(t), either(A(t - tau)[-1] > 0)
+
+    check(transit, 4, lambda p: 3.5 - p - tau, inputs={"dose": nk.Impulses([0.5], 100.0)})
+
+
+@pytest.mark.parametrize("level", [0, 1e-4, 0.03])
+def test_a_threshold_on_the_mean_of_a_downpour(level):
+    """It is on from 1 + level p / 3 until as long before 1.5 + p."""
+
+    @nk.equation(inputs=["rain"])
+    def mould(t, y, rain, p=1.0):
+        return either(nk.average(lambda s: rain(t - s), nk.Uniform(0, p)) > level)
+
+    inputs = {"rain": nk.Series([0, 1, 1.5, 9], [0, 3, 0, 0], kind="previous")}
+    check(mould, 4, lambda p: 0.5 + p - 2 * level * p / 3, tolerance=1e-5, inputs=inputs)
+
+
+def test_an_onset_that_a_continuation_is_yet_to_read_is_refused():
+    @nk.equation
+    def infusion(t, x, y, p=1.5):
+        return np.maximum(t - p, 0), either(x(t - 1) > 0)
+
+    def slope(cut):
+        model = infusion()
+        nk.solve(model, nk.solve(model, 0.0, [0, cut]), [cut, 4]).x[-1, 1].backward()
+        return model.p.grad.item()
+
+    assert [slope(0.5), slope(1.4), slope(2.7)] == approx([-1, -1, -1])
+    with pytest.raises(NotImplementedError, match="has left zero"):
+        slope(2.0)
 
 
 def entered(span, kernel):

@@ -28,6 +28,7 @@ The rest can be read in any order, or skipped:
     stiffness   when to change to `implicit` steps, whose linear algebra is in `newton`
     breakpoints where the solution is not smooth, so that steps stop there
     crossings   the search for those that a varying delay or a switch makes
+    rest        switches that rest on their thresholds
     jumps       what a jump in f adds to the gradient
     onsets      and what the infinite slope of a root adds
     impulses    doses and events, which make x itself jump, and in `instants` their order

@@ -19,6 +19,7 @@ from .outcome import (
     fail,
 )
 from .primitives import Bank, Floats, Ints, inline, sized
+from .rest import longest_step
 from .tolerance import (
     FIRST_MOVE,
     allow_for_rounding,
@@ -107,7 +108,7 @@ def plan_end(w: Work, next_breakpoint: float) -> float:
     if w.method.adaptive:
         delay = w.lookups.shortest
         avoid_overlap = delay < control.h < OVERLAP_COST * delay and not w.stiffness.implicit
-        planned = mesh.time + (delay if avoid_overlap else control.h)
+        planned = mesh.time + min(delay if avoid_overlap else control.h, longest_step(w))
         stretch = ADAPTIVE_STRETCH
     else:
         planned = control.anchor_time + (mesh.count + 1 - control.anchor_piece) * control.h

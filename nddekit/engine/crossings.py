@@ -2,10 +2,8 @@
 
 A switch such as Heaviside(g) is a lookup at the time g in a unit step, so it is found too. Such a g
 may come to rest just on the edge, as max(x, 0) does. So a switch is *eager*: it is off as soon as g
-has fallen to zero. That is then at a corner of g, and the switch is thrown first.
-
-A *gentle* g, such as max(x, 0)², has no speed there, and cannot say how its crossing moves with the
-parameters. That crossing is made last, and moves with the breakpoint that it falls on.
+has fallen to zero. That is then at a corner of g, and the switch is thrown first. But if g has no
+speed there, it is thrown last; see `rest`.
 """
 
 from __future__ import annotations
@@ -14,10 +12,11 @@ import math
 from typing import TYPE_CHECKING
 
 from .lookups import edges, hold, level_ahead, probe
-from .mesh import NEAR, NO_JUMP
+from .mesh import NEAR
 from .outcome import NO_LOOKUP, SLIDING, fail
 from .primitives import SCRATCH_SLOT, Floats, sized
 from .resolution import stage_range
+from .rest import has_just_rested, is_on_edge, last_cause, note_rest
 from .step import first_slot
 
 if TYPE_CHECKING:
@@ -33,6 +32,7 @@ NEAR_START = 1e-4
 SPEED_WEIGHTS = (-25 / 12, 4.0, -3.0, 4 / 3, -1 / 4)  # a one-sided difference of fourth order
 SPEED_SHIFT = 1e-4  # of a step, for the difference that gives dα/dt
 SPEED_ROUNDING = 1e-9  # of t: that difference must be far wider than the rounding of t
+INTEGRAL_ROUNDING = 1e-6  # the same, as an integral has fewer digits
 MOST_SPEED_SHIFT = 0.125
 CROOKED = 0.01  # by this fraction that difference may depart from the first-order one
 IDLE_CROSSINGS = 10  # beyond two for each lookup, with no step between: then it is sliding
@@ -44,8 +44,8 @@ class Crossing:
     lookup: int  # or NO_LOOKUP
     direction: int  # 1 or -1
     speed: float  # dα/dt there, or 0 if that is unknown
-    gentle: int  # whether it leaves or reaches rest with no speed, and so moves with
-    cause: int  # this one of `jumps`
+    carried: int  # whether it has no speed of its own, and so moves with
+    cause: int  # this one of `jumps`; see `rest`
     idle: int  # crossings since the last step
     depth: int  # breakpoints of this level or more are not recorded
 
@@ -60,8 +60,10 @@ def fence(w: Work, n: int) -> None:
     """Bound each α_j by its segment, widened to where the last crossing left it."""
     hold(w, n)
     probe(w, n, 0.0)
+    w.rest.any = 0
     for j in range(w.lookups.count):
         s = w.lookups.at[SCRATCH_SLOT, j]
+        note_rest(w, j, s)
         low, high = edges(w, j)
         w.crossing.lowest[j] = min(low, s)
         w.crossing.highest[j] = max(high, s)
@@ -126,12 +128,10 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     part = high * mesh.width[n]
     at_once = part <= max(mesh.resolution, AT_ONCE * mesh.width[n])
     crossing.speed = speed_at(w, n, crossing.stray, high)
-    at_end = high > 1 - blur_of_end(w, n)
-    gentle = (at_once or at_end) and is_gentle(w, n, high)
-    if at_end and w.lookups.eager[crossing.stray] and (gentle or not is_arrival(w)):
-        return end  # it may only have come to rest on the edge. If not, the next step finds it
-    crossing.gentle = gentle and at_once and mesh.rough[n] != 0
-    crossing.cause = cause_at(w, n)
+    if high > 1 - blur_of_end(w, n) and must_wait(w, n, high):
+        return end
+    crossing.carried = has_no_speed(w, n, low, high, at_once)
+    crossing.cause = last_cause(w)
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
 
@@ -144,6 +144,32 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
             return end
         fail(w, SLIDING, crossing.lookup)
     return mesh.time
+
+
+def must_wait(w: Work, n: int, u: float) -> bool:
+    """Whether to leave a crossing at the end of step n for the next step to find.
+
+    A switch that is not arriving may only have come to rest on the edge. One that is may have to be
+    carried by the breakpoint there, as an integral has no derivative on a breakpoint.
+    """
+    if not w.lookups.eager[w.crossing.stray]:
+        return False
+    return not is_arrival(w) or w.lookups.any_integral != 0 or is_gentle(w, n, u)
+
+
+def has_no_speed(w: Work, n: int, low: float, high: float, at_once: bool) -> bool:
+    """Whether the crossing between these fractions of step n must be carried."""
+    j = w.crossing.stray
+    resting = w.rest.seen[j] == w.mesh.time
+    if at_once and w.mesh.rough[n]:
+        blurred = w.lookups.any_integral != 0 or abs(speed_shift(w, n, high)) == MOST_SPEED_SHIFT
+        return is_gentle(w, n, high) or (resting and blurred)
+    if has_just_rested(w, j, w.mesh.time + high * w.mesh.width[n]):
+        return True
+    if not resting:
+        return False
+    probe(w, n, low)  # rounding may have kept g at rest for a while
+    return is_on_edge(w, j, w.lookups.at[SCRATCH_SLOT, j])
 
 
 def must_close_in(w: Work, n: int, u: float) -> bool:
@@ -234,7 +260,7 @@ def course_slope(w: Work, j: int, u: float) -> float:
 
 def speed_at(w: Work, n: int, j: int, u: float) -> float:
     """dα_j/dt at a fraction u of piece n, from the side on which it cannot be at rest."""
-    shift = speed_shift(w, n)
+    shift = speed_shift(w, n, u)
     total = 0.0
     for offset, weight in enumerate(SPEED_WEIGHTS):
         probe(w, n, u + offset * shift)
@@ -242,11 +268,18 @@ def speed_at(w: Work, n: int, j: int, u: float) -> float:
     return total / (shift * w.mesh.width[n])
 
 
-def speed_shift(w: Work, n: int) -> float:
-    """The fraction of step n between two points of that difference."""
-    rounding = SPEED_ROUNDING * abs(w.mesh.left[n]) / w.mesh.width[n]
+def speed_shift(w: Work, n: int, u: float) -> float:
+    """The fraction of step n between two points of that difference.
+
+    An integral is not held to one side of a breakpoint, so its points must stay within the step.
+    """
+    noise = INTEGRAL_ROUNDING if w.lookups.any_integral else SPEED_ROUNDING
+    rounding = noise * abs(w.mesh.left[n]) / w.mesh.width[n]
     shift = min(max(SPEED_SHIFT, rounding), MOST_SPEED_SHIFT)
-    return -shift if is_arrival(w) else shift
+    if is_arrival(w):
+        shift = -shift
+    outside = not 0 <= u + (len(SPEED_WEIGHTS) - 1) * shift <= 1
+    return -shift if outside and w.lookups.any_integral else shift
 
 
 def is_gentle(w: Work, n: int, u: float) -> bool:
@@ -254,7 +287,7 @@ def is_gentle(w: Work, n: int, u: float) -> bool:
     j = w.crossing.stray
     if not (w.lookups.eager[j] or w.lookups.event[j]):
         return False
-    shift = speed_shift(w, n)
+    shift = speed_shift(w, n, u)
     probe(w, n, u)
     before = w.lookups.at[SCRATCH_SLOT, j]
     probe(w, n, u + shift)
@@ -262,18 +295,9 @@ def is_gentle(w: Work, n: int, u: float) -> bool:
     return not abs(w.crossing.speed * shift * w.mesh.width[n] - change) < CROOKED * abs(change)
 
 
-def cause_at(w: Work, n: int) -> int:
-    """The roughest of the jumps at the start of step n, or NO_JUMP."""
-    last = w.breaks.count - 1
-    if w.breaks.piece[last] == n:
-        return w.breaks.jump[last]
-    last = w.jumps.count - 1
-    return last if last >= 0 and w.jumps.piece[last] == n else NO_JUMP
-
-
 def is_carried(w: Work, j: int) -> bool:
     """Whether lookup j is making a crossing that moves with `Crossing.cause`."""
-    return j == w.crossing.lookup and w.crossing.gentle != 0
+    return j == w.crossing.lookup and w.crossing.carried != 0
 
 
 def cancel_crossing(w: Work) -> None:
@@ -292,6 +316,6 @@ def cross_blindly(w: Work) -> bool:
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
     crossing.speed = 0.0
-    crossing.gentle = 0
+    crossing.carried = 0
     crossing.idle = 1
     return True

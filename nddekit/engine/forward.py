@@ -17,6 +17,7 @@ from .onsets import note_onset
 from .outcome import FULL, INTERRUPTED, NO_LOOKUP, OK, STEP_LIMIT, fail
 from .primitives import inline
 from .resolution import begin_gauges, crowding
+from .rest import begin_rest, must_start_again
 from .step import first_slot, take_step
 from .stiffness import begin_stiffness, choose_kind
 from .tolerance import begin_tolerance, forget_scales, learn_scales, note_sizes, scaled_size
@@ -59,6 +60,8 @@ def march(w: Work) -> None:
         end = plan_end(w, next_breakpoint)
         choose_kind(w, n, end)
         error = attempt(w, n, end)
+        if w.rest.any and must_start_again(w, n):
+            continue
 
         # A varying lookup's next breakpoint shows only during the step, and so does a switch.
         if w.lookups.any_varying:
@@ -97,6 +100,7 @@ def begin(w: Work) -> None:
     begin_control(w)
     begin_gauges(w)
     begin_stiffness(w)
+    begin_rest(w)
     begin_lookups(w)
     begin_train(w)
 

@@ -15,6 +15,7 @@ from .onsets import Onsets
 from .outcome import Outcome
 from .primitives import FIRST_SLOT, Field, Rows
 from .resolution import Gauges
+from .rest import Rest
 from .settings import Options
 from .step import Step
 from .stiffness import Stiffness
@@ -36,6 +37,7 @@ class Work:
     breaks: Breaks
     lookups: Lookups
     crossing: Crossing
+    rest: Rest
     jumps: Jumps
     onsets: Onsets
     train: Train

@@ -82,6 +82,9 @@ class BackpropRun(Run):
     def jump_times(self) -> np.ndarray:
         return self.origin.jump_times() if isinstance(self.origin, Run) else super().jump_times()
 
+    def woken(self) -> float:
+        return self.origin.woken() if isinstance(self.origin, Run) else super().woken()
+
     def levels_at(self, t: float) -> Levels:
         return self.follower.levels_at(t) if self.follower else {}
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -327,8 +327,15 @@ class EquationRun(Run):
     def jump_times(self) -> np.ndarray:
         if not self._makes_jumps(self.problem.input_table):
             return NO_TIMES
-        members = [self._steps()] if self.one_mesh else map(self._batch().steps, range(self.size))
-        return np.unique(np.concatenate([steps.jumps for steps in members]))
+        return np.unique(np.concatenate([steps.jumps for steps in self._all_steps()]))
+
+    def woken(self) -> float:
+        if not any(self.equation.compiled.wiring.eager):
+            return -np.inf
+        return max((steps.woken for steps in self._all_steps()), default=-np.inf)
+
+    def _all_steps(self) -> Iterable[Steps]:
+        return [self._steps()] if self.one_mesh else map(self._batch().steps, range(self.size))
 
     def effort(self) -> tuple[int, int]:
         assert self.report is not None

@@ -20,7 +20,13 @@ from .corners import least_change, mark_sharp_corners, with_corners
 from .functions import OverTimes, over_times
 from .handover import handed_over
 from .landmarks import near_landmarks
-from .moving_jumps import EARLIER_JUMPS, refusing_corners, with_shifts, without_gradient
+from .moving_jumps import (
+    EARLIER_JUMPS,
+    EARLIER_ONSET,
+    refusing_corners,
+    with_shifts,
+    without_gradient,
+)
 from .run import Run
 from .sampling import FIRST_PIECES, MARGIN, Function, find_knots, fit_quartics, follow_gradient
 from .solution import Solution
@@ -192,6 +198,9 @@ class History:
             past = self._recall(earlier, length, lambda: self._resample(earlier, length))
         else:  # its graph would not outlast a backward pass
             past = self._resample(earlier, length)
+        learning = getattr(past.start, "requires_grad", False)
+        if learning and run.woken() > max(self.t0 - length, run.span[0]):
+            past = past._replace(start=without_gradient(past.start, EARLIER_ONSET))
         if reach < solved:
             return past
         return run.past(reach - solved).since(self.t0 - SPARE_REACH * reach).then(past)

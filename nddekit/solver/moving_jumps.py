@@ -24,6 +24,11 @@ EARLIER_JUMPS = (
     "within a delay of where it is continued. Solve the whole span in one call, or continue a "
     "copy.deepcopy of it, which has no gradients."
 )
+EARLIER_ONSET = (
+    "A gradient cannot pass back into an earlier solution in which a state has left zero within a "
+    "delay of where it is continued, as that may yet throw a switch such as x(t - tau) > 0. Solve "
+    "the whole span in one call, or give the switch a threshold above zero."
+)
 _MOVING_JUMP = (
     "The history jumps near t = {:.6g}, at a time that depends on a tensor that needs a gradient. "
     "That needs one comparison alone to make the jump, the default `gradient` and `breakpoints`, "

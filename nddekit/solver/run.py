@@ -58,6 +58,10 @@ class Run:
         """The times at which x jumps, or at which a neutral term makes x' jump."""
         return np.empty(0)
 
+    def woken(self) -> float:
+        """When a state last left zero while a switch was at rest, if one still is."""
+        return -np.inf
+
     def levels_at(self, t: float) -> Levels:
         """How a field's switches stand at the time t, for a solve that continues from there."""
         return {}

@@ -61,6 +61,7 @@ class Steps(NamedTuple):
     end: float
     events: np.ndarray  # their times
     jumps: np.ndarray  # the times of the breakpoints that move with the parameters
+    woken: float  # when a state last left zero, if a switch is still at rest; see `engine.rest`
     lam: np.ndarray  # λ at the start of each step, if there was a sweep
 
 
@@ -191,6 +192,7 @@ class Workspace(Memory):
             end=min(work.mesh.time, end),
             events=self.jump_times("listed"),
             jumps=self.jump_times("abrupt"),
+            woken=work.rest.woken if work.rest.any else -np.inf,
             lam=arrays["sweep", "trace"][first:count].copy(),
         )
 

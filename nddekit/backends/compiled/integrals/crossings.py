@@ -29,9 +29,10 @@ SAME_LAG = 1e-5  # of the step
 def bracket(q: IntegralWork, inside: float, outside: float) -> tuple[float, float]:
     """Close in on the v at which a lookup leaves its segment.
 
-    For a derivative that must be exact, as x' may be huge beside a breakpoint.
+    For a derivative that must be exact, as x' may be huge beside a breakpoint. So it must for the
+    differences that give the speed of a switch on the integral.
     """
-    share = 0.0 if q.field.linearising else q.quadrature.tolerance
+    share = 0.0 if q.field.linearising or q.quadrature.probing else q.quadrature.tolerance
     precision = max(share * abs(outside - inside), narrowest(outside))
     while abs(outside - inside) > precision:
         middle = (inside + outside) / 2
@@ -100,7 +101,7 @@ def moving_side(q: IntegralWork, j: int, inside: float, outside: float) -> tuple
 
 @shared
 def is_gentle(q: IntegralWork, j: int, v: float, way: float, speed: float) -> bool:
-    """As in `engine.crossings`. The leap then moves with the breakpoint that it falls on."""
+    """As in `engine.rest`. The leap then moves with the breakpoint that it falls on."""
     before = q.lookups.at[SLOT, j]
     shift = way * shift_at(q, v, way, SPEED_SHIFT)
     settle_at(q, shifted(q, v, shift))

@@ -219,6 +219,7 @@ def run(address: int, backward: int, slot: int, n: int, newest: int, t: float, u
     quadrature = q.quadrature
     w = work_at(quadrature.solve)
     quadrature.backward = backward
+    quadrature.probing = not is_stage(w, slot)
     if backward:
         resume(q, slot)
     else:

@@ -29,6 +29,7 @@ class Quadrature:
     lean: float  # how far the integrand's t was moved; see `crossings.switch_lean`
     at_pole: int  # see `routines.meets_pole`
     switching: int  # whether the integrand has a switch
+    probing: int  # whether the evaluation may serve to find a crossing
     tolerance: float
     oldest: float  # the earliest time that was read beyond its source
 
