@@ -1,6 +1,7 @@
 """Doses, events and neutral terms: their edges, and what refuses them. See also test_kinds.py."""
 
 import copy
+import itertools
 import math
 
 import numpy as np
@@ -360,6 +361,26 @@ def test_a_neutral_terms_delay_has_its_gradient_from_any_history_function(name, 
     by_c = quad(lambda s: math.exp(s + 0.03) * slope(s), -0.93, -0.03, points=corners, limit=200)[0]
     by_tau = 0.4 * (by_c + math.exp(-0.9) * slope(-0.93) - slope(-0.03))  # by parts
     assert [model.c.grad, model.tau.grad] == approx([by_c, by_tau], rel=2e-5)
+
+
+def test_a_neutral_term_reads_a_past_that_was_solved_in_pieces():
+    @nk.equation
+    def relay(t, x, tau=0.8):
+        return 1.0 * (x(t - tau) < 0.5) - 0.7 * x(t) + 0.3 * x(t - 1.3 * tau).diff(t)
+
+    def by_tau(past):
+        model = relay()
+        nk.solve(model, past, [5, 8]).x[-1].backward()
+        return model.tau.grad.item()
+
+    past = 0.1
+    for span in itertools.pairwise([0, 2, 4, 4.5, 4.8, 5]):  # 4.8 is a delay after 4
+        past = nk.solve(relay(), past, span)
+    whole = copy.deepcopy(nk.solve(relay(), 0.1, [0, 5]))
+    ends = [nk.solve(relay(tau=0.8 + h), whole, [5, 8], rtol=1e-11).x[-1] for h in (1e-5, -1e-5)]
+    assert by_tau(copy.deepcopy(past)) == approx((ends[0] - ends[1]).item() / 2e-5, rel=1e-5)
+    with pytest.raises(NotImplementedError, match="cannot pass back"):
+        by_tau(past)
 
 
 def test_a_learned_corner_under_a_neutral_term():

@@ -11,9 +11,10 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nddekit.arrays import as_array
-from nddekit.engine.mesh import LEVEL, WIDTH
+from nddekit.engine.mesh import LEFT, LEVEL, TERMS, WIDTH
 from nddekit.models.pieces import Past
 
+from .run import Run
 from .sampling import JUMP_UNITS, ROUNDING_UNITS
 
 SLACK = 10  # times rtol: the tolerance of the slope
@@ -22,6 +23,9 @@ ROUNDING_GROWTH = 10  # with each further derivative, beyond that from the piece
 LEAST_BEND = 1e-4  # of the mean slope
 NEIGHBOURS = 5  # pieces on each side, among which halving towards a corner leaves one that is
 WIDER = 7  # at least this many times as wide as the narrowest
+NARROW = 1e-4  # of a past's length: the values in a narrower piece give its slope too few digits
+SLOPE_POINTS = np.linspace(0.2, 0.8, TERMS - 1)
+FROM_SLOPES = np.linalg.inv(np.vander(SLOPE_POINTS, increasing=True) * np.arange(1, TERMS))
 
 
 @np.errstate(all="ignore")
@@ -68,6 +72,25 @@ def with_corners(past: Past, rtol: float) -> Past:
         corners = corners_of(past, rtol, order)
         table[corners, LEVEL] = np.minimum(table[corners, LEVEL], order)
     return past._replace(table=table)
+
+
+def with_slopes_of(run: Run, past: Past) -> Past:
+    """A past that was fitted to the run's values, with the run's own slopes in its narrow pieces.
+
+    A step is a mere sliver where a breakpoint falls just beside another, or beside the end.
+    """
+    left, width = past.table[:-1, [LEFT, WIDTH]].T
+    narrow = np.flatnonzero(width < NARROW * width.sum())
+    if not len(narrow):
+        return past
+    times = left[narrow, None] + width[narrow, None] * SLOPE_POINTS
+    slopes = as_array(run.values(times.ravel(), sloping=True)).reshape(*times.shape, -1)
+    terms = FROM_SLOPES @ slopes * width[narrow, None, None]
+    coef = past.tensors().coef
+    fitted = as_array(coef).reshape(len(coef), TERMS, -1)
+    change = np.zeros_like(fitted)
+    change[narrow, 1:] = terms - fitted[narrow, 1:]
+    return past._replace(coef=coef + coef.new_tensor(change).view(coef.shape))
 
 
 def least_change(past: Past) -> float:

@@ -16,7 +16,7 @@ from nddekit.engine.primitives import TINY
 from nddekit.models.pieces import Past
 from nddekit.models.series import SHORT, FrozenSeries, Series
 
-from .corners import least_change, mark_sharp_corners, with_corners
+from .corners import least_change, mark_sharp_corners, with_corners, with_slopes_of
 from .functions import OverTimes, over_times
 from .handover import handed_over
 from .landmarks import near_landmarks
@@ -242,6 +242,8 @@ class History:
             knots, level = follow_gradient(_on_its_own(earlier), knots, rtol)
         jump_rtol = math.inf if run.one_mesh or not len(jumps) else rtol
         past = fit_quartics(earlier, knots, level if self.adaptive else SMOOTH, jump_rtol)
+        if self.sloped and run.one_mesh:
+            past = with_slopes_of(run, past)
         past.table[1:][np.isin(knots[1:], breakpoints), LEVEL] = min(level, 2)
         past.table[-1, LEVEL] = 1
         past.table[0, EARLIEST] = far - MARGIN * length
