@@ -388,6 +388,20 @@ def test_a_wrap_that_throws_a_second_switch(name, cuts, gradient):
     assert (z.item(), *slopes(z, delay)) == approx((total, values[0] - values[1]))
 
 
+@pytest.mark.parametrize("stepping", [{}, {**RK4, "dt": 0.25}], ids=["adaptive", "on the wraps"])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_in_a_phase_that_is_a_state(name, stepping):
+    schedule, values = SCHEDULES[name]
+    delay = leaf(0.0)
+
+    def field(t, x):
+        return torch.stack([schedule(x[1] - delay) + 0 * x[0], torch.ones_like(x[1])])
+
+    z = end(field, [0.0, 0.5], 7, **stepping)[0]
+    total = 2 * sum(values) + (values[0] + values[1]) / 2
+    assert (z.item(), *slopes(z, delay)) == approx((total, values[0] - values[1]))
+
+
 @pytest.mark.parametrize("further", [0, 1], ids=["from its end", "from within"])
 @pytest.mark.parametrize("nudge", [-1e-11, -3e-13, -1e-16, 1e-16, 3e-13, 1e-11])
 def test_continuing_within_rounding_of_a_jump(nudge, further):

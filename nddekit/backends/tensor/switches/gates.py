@@ -23,20 +23,26 @@ class Gates(Generic[K]):
     ----------
     before : dict
         For each operation that may jump, the corners on the way to it.
+    feeders : dict
+        For each switch, the other switches on the way to it, as the wrap is in `y % 3 < 1`.
     """
 
     def __init__(self) -> None:
         self.before: dict[K, frozenset[K]] = {}
-        self._corners: dict[int, frozenset[K]] = {}
+        self.feeders: dict[K, frozenset[K]] = {}
+        self._passed: dict[int, frozenset[K]] = {}  # both kinds, for each tensor
 
     def note(
         self, key: K, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], switch: bool
     ) -> None:
         """Take in one operation."""
-        corners: frozenset[K] = frozenset().union(*(self._corners.get(id(x), ()) for x in inputs))
-        if corners and (switch or name in ops.EQUALITIES):
-            self.before[key] = corners
-        if name in ops.CORNERS:
-            corners |= {key}
+        passed: frozenset[K] = frozenset().union(*(self._passed.get(id(x), ()) for x in inputs))
+        if switch or name in ops.EQUALITIES:
+            if corners := passed.difference(self.feeders):
+                self.before[key] = corners
+            if switch:
+                self.feeders[key] = passed - corners
+        if switch or name in ops.CORNERS:
+            passed |= {key}
         for x in outputs:
-            self._corners[id(x)] = corners
+            self._passed[id(x)] = passed

@@ -72,6 +72,17 @@ class Register:
             known = key in followed or key in self.loose or key in self.suspects
             if not (switch.form.corner or known):
                 self.suspects[key] = Suspect(key, switch.level.numel())
+        self._meet_feeders(reading)
+
+    def _meet_feeders(self, reading: Reading) -> None:
+        """Hold what feeds a held switch, whose argument would otherwise jump within a step."""
+        for key in self.jumpy & reading.gates.feeders.keys():
+            most = _most_beside(reading.switches[key])
+            for feeder in reading.gates.feeders[key] & self.suspects.keys():
+                if reading.switches[feeder].level.numel() <= most:
+                    del self.suspects[feeder]
+                    self.jumpy.add(feeder)
+                    self.late |= self.w.mesh.count > self.w.mesh.first
 
     def _meet_gates(self, reading: Reading) -> None:
         """Choose the gates to hold. Where none can be, f's values must show the jump."""
@@ -87,8 +98,7 @@ class Register:
             switch = reading.switches.get(key)
             most = FEW_GATES
             if switch:
-                # A clamp has two entries for each. Corners that are many more are a hidden layer.
-                most = max(2 * switch.level.numel(), SMALL)
+                most = _most_beside(switch)
                 most = most if key in self.jumpy else min(most, FEW_GATES)
             for corner in corners & reading.switches.keys():
                 if self._hold_gate(corner, reading, most):
@@ -194,3 +204,8 @@ class Register:
                     self.loose.add(key)
                     return True
         return False
+
+
+def _most_beside(switch: Switch) -> int:
+    """Entries to hold on the way to it. A clamp has two for each, and a hidden layer many more."""
+    return max(2 * switch.level.numel(), SMALL)

@@ -121,7 +121,7 @@ class Throw:
             return
         speed = jump_terms.speed(self.first, key, entry, self.slopes)
         new_level = self.outside.switches[key].form.level
-        rise = numbers(new_level)[entry] - numbers(switch.level)[entry]
+        rise = numbers(new_level)[entry] - numbers(before.switches[key].level)[entry]
         real = jump.abs().max() > self.register.noise.level
         if 0 < speed * rise < math.inf:
             states = jump.nonzero()[:, 0]
