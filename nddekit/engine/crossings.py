@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from .lookups import edges, hold, level_ahead, probe
 from .mesh import NEAR
 from .outcome import NO_LOOKUP, SLIDING, fail
-from .primitives import SCRATCH_SLOT, Floats, sized
+from .primitives import SCRATCH_SLOT, Floats, inline, sized
 from .resolution import stage_range
 from .rest import has_just_rested, is_on_edge, last_cause, note_rest
 from .step import first_slot
@@ -115,6 +115,10 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     low, high = bracket_crossing(w, n)
     if low == high:
         return end
+    soon = soonest(w, n)
+    if low < soon < high:
+        low = soon
+        high = soon if strays_at(w, n, soon) else high
     while high - low > max(LOCATION_RTOL * w.options.rtol, LOCATION_LIMIT):
         middle = (low + high) / 2
         if strays_at(w, n, middle):
@@ -126,7 +130,7 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
         return mesh.time + APPROACH * high * mesh.width[n]
 
     part = high * mesh.width[n]
-    at_once = part <= max(mesh.resolution, AT_ONCE * mesh.width[n])
+    at_once = high <= soon
     crossing.speed = speed_at(w, n, crossing.stray, high)
     if high > 1 - blur_of_end(w, n) and must_wait(w, n, high):
         return end
@@ -144,6 +148,15 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
             return end
         fail(w, SLIDING, crossing.lookup)
     return mesh.time
+
+
+@inline
+def soonest(w: Work, n: int) -> float:
+    """The fraction of step n before which a crossing is made at once.
+
+    Only the side that a lookup is on by then counts, or rounding would throw it to and fro.
+    """
+    return max(AT_ONCE, w.mesh.resolution / w.mesh.width[n])
 
 
 def must_wait(w: Work, n: int, u: float) -> bool:
@@ -208,7 +221,7 @@ def bracket_crossing(w: Work, n: int) -> tuple[float, float]:
 
 def blur_of_end(w: Work, n: int) -> float:
     """The fraction of step n within which a crossing is at the breakpoint that ends the step."""
-    return max(AT_ONCE, w.mesh.resolution / w.mesh.width[n]) if w.control.cut_short else 0.0
+    return soonest(w, n) if w.control.cut_short else 0.0
 
 
 def any_near_edge(w: Work, n: int) -> bool:
@@ -237,7 +250,7 @@ def first_turn_outside(w: Work, n: int, j: int, before: float) -> float:
                     low = middle
                 else:
                     high = middle
-            if high < before and strays_at(w, n, high):
+            if soonest(w, n) < high < before and strays_at(w, n, high):
                 return high
     return before
 
@@ -271,14 +284,15 @@ def speed_at(w: Work, n: int, j: int, u: float) -> float:
 def speed_shift(w: Work, n: int, u: float) -> float:
     """The fraction of step n between two points of that difference.
 
-    An integral is not held to one side of a breakpoint, so its points must stay within the step.
+    An integral is not held to one side of a breakpoint, so its points must not pass one.
     """
     noise = INTEGRAL_ROUNDING if w.lookups.any_integral else SPEED_ROUNDING
     rounding = noise * abs(w.mesh.left[n]) / w.mesh.width[n]
     shift = min(max(SPEED_SHIFT, rounding), MOST_SPEED_SHIFT)
     if is_arrival(w):
         shift = -shift
-    outside = not 0 <= u + (len(SPEED_WEIGHTS) - 1) * shift <= 1
+    last = u + (len(SPEED_WEIGHTS) - 1) * shift
+    outside = last > 1 or (last < 0 and w.mesh.rough[n] != 0)
     return -shift if outside and w.lookups.any_integral else shift
 
 

@@ -32,6 +32,7 @@ from .lookups import edges, hold, level_ahead, move, probe
 from .mesh import NO_JUMP
 from .outcome import NO_LOOKUP, OK
 from .primitives import SCRATCH_SLOT, Bank
+from .rest import is_resting
 from .tolerance import note_jump
 
 if TYPE_CHECKING:
@@ -189,6 +190,8 @@ def heading(w: Work, j: int, within: float) -> int:
     low, high = edges(w, j)
     if not w.lookups.varying[j]:
         return int(high + w.lookups.lag[j] <= w.mesh.time + w.mesh.resolution)
+    if is_resting(w, j) and w.mesh.time > w.mesh.start:  # it may have no speed; see `rest`
+        return 0
     speed = w.train.speed[j]
     soon = w.train.time[j] + speed * within
     return int(speed > 0 and soon > high) - int(speed < 0 and soon < low)

@@ -58,9 +58,15 @@ def note_rest(w: Work, j: int, g: float) -> None:
         if w.rest.seen[j] < w.mesh.left[max(w.mesh.count - 1, w.mesh.first)]:
             w.rest.since[j] = w.mesh.time
         w.rest.seen[j] = w.mesh.time
-        passing = w.rest.since[j] == w.mesh.time > w.mesh.start  # it may be there by chance
         thrown = (g == edges(w, j)[0]) != (w.lookups.staircase[j] != 0)
-        w.rest.any |= not (passing or thrown or w.lookups.blur[j])
+        w.rest.any |= is_resting(w, j) and not (thrown or w.lookups.blur[j])
+
+
+@inline
+def is_resting(w: Work, j: int) -> bool:
+    """Whether switch j is on its edge as the present step starts, and not just by chance."""
+    now = w.mesh.time
+    return w.rest.seen[j] == now and (w.rest.since[j] < now or now == w.mesh.start)
 
 
 @inline
