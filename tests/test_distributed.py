@@ -656,7 +656,7 @@ def test_a_comparison_of_the_average_of_a_comparison(name):
 
     model = mould()
     rain = nk.Series([0, 2, 3.5, 10], [0, 3, 0, 0], kind="previous")
-    x = nk.solve(model, 0.0, [0, 10], inputs={"rain": rain}, rtol=1e-10).x[-1]
+    x = nk.solve(model, 0.0, [0, 10], inputs={"rain": rain}).x[-1]
     assert x.item() == pytest.approx(1.5)  # from 2 + 2 share until 5.5 - 2 share
     assert slopes(model, x) == pytest.approx([-4], rel=1e-5)
     assert ", rain(t - s) > 0), (0, True))" in str(mould)

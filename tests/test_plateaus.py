@@ -130,6 +130,27 @@ def test_a_threshold_on_the_mean_of_a_downpour(level):
     check(mould, 4, lambda p: 0.5 + p - 2 * level * p / 3, tolerance=1e-5, inputs=inputs)
 
 
+@pytest.mark.parametrize("rtol", [1e-7, 1e-10])
+def test_rounding_does_not_throw_a_switch_to_and_fro_as_it_leaves_rest(rtol):
+    @nk.equation(inputs=["u"])
+    def chain(t, a, b, c, y, u, p=1.0):
+        signs = np.sign(u(t - p)) + np.sign(b(t)) + either(c(t - 0.7) > 0)
+        arrivals = t * nk.crossing(b(t - 0.7)) + t * nk.crossing(c(t - 0.7))
+        return u(t - p) - a(t), a(t) - b(t), b(t) - c(t), signs + 2 * arrivals
+
+    inputs = {"u": nk.Series([0, 1, 9], [0, 0, 5])}
+    check(chain, 4, lambda p: 15.1 + p, inputs=inputs, rtol=rtol)
+
+
+def test_a_window_over_a_state_that_has_only_just_left_zero():
+    @nk.equation
+    def model(t, a, b, y, p=1.0):
+        seen = np.sign(nk.average(lambda s: a(t - s), nk.Uniform(0.7, 2)))
+        return np.maximum(t - p, 0) - a(t), a(t) - b(t), seen + np.sign(b(t))
+
+    check(model, 2.5, lambda p: 4.3 - 2 * p)
+
+
 def test_an_onset_that_a_continuation_is_yet_to_read_is_refused():
     @nk.equation
     def infusion(t, x, y, p=1.5):

@@ -17,6 +17,7 @@ from .lookups import move, probe, settle, unprobe
 from .mesh import IMPULSE, NO_JUMP
 from .outcome import CHATTER, NO_LOOKUP, fail
 from .primitives import SCRATCH_SLOT, Bank, Floats, Ints, sized
+from .rest import has_just_rested
 
 if TYPE_CHECKING:
     from .work import Work
@@ -73,9 +74,12 @@ def reach_impulse(w: Work, j: int, direction: int, speed: float) -> None:
 
 
 def renew(w: Work) -> None:
-    """Let each lookup that has fallen back meet its impulses again, unless they are given once."""
+    """Let each lookup that has fallen back meet its impulses again, unless they are given once.
+
+    An event whose g is just leaving rest may seem to fall back, but has not.
+    """
     for j in range(w.lookups.count):
-        if not w.lookups.once[j]:
+        if not (w.lookups.once[j] or has_just_rested(w, j, w.mesh.time)):
             w.train.given[j] = min(w.train.given[j], w.lookups.segment[j])
 
 

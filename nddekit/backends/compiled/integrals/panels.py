@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from nddekit.engine.lookups import (
+    ROUNDING,
     edges,
     look_up,
-    reading_rate,
     settle,
     unlook,
 )
-from nddekit.engine.mesh import TERMS, position
+from nddekit.engine.newton import slope_read
 from nddekit.engine.outcome import NO_LOOKUP
 from nddekit.engine.primitives import SCRATCH_SLOT, TINY
 from nddekit.engine.resolution import TRANSITION, gauge_crowding, reset_gauges, watch_gauges
@@ -168,15 +168,9 @@ def watch_slope(q: IntegralWork, k: int, width: float) -> None:
     for entry in range(field.job_start[1]):
         j = field.entries[entry, 1] - 1
         if j >= 0 and q.lookups.causal[j]:
-            piece = q.lookups.read[SLOT, j]
-            time = q.lookups.at[SLOT, j]
-            weights = reading_rate(q, j, piece, position(q.mesh, piece, time))
-            rate = 0.0
-            for term in range(TERMS):
-                rate += weights[term] * q.mesh.coef[piece, term, field.entries[entry, 2]]
-            quadrature.slope[field.entries[entry, 0]] += (
-                field.tape[SLOT, entry] * rate * (now - time)
-            )
+            rate = slope_read(q, SLOT, j, field.entries[entry, 2])
+            lag = now - q.lookups.at[SLOT, j]
+            quadrature.slope[field.entries[entry, 0]] += field.tape[SLOT, entry] * rate * lag
     for i in range(q.rows.states):
         quadrature.slope_misfit[i] += (KRONROD[k] - GAUSS[k]) * width * quadrature.slope[i]
         quadrature.slope_magnitude[i] += KRONROD[k] * width * abs(quadrature.slope[i])
@@ -210,7 +204,10 @@ def panel_error(q: IntegralWork) -> float:
 
 @shared
 def allow_for_the_past(q: IntegralWork, v: float, width: float) -> None:
-    """Ask no more of the integral than the past can give, as where x(t - s) - x(t) is rounding."""
+    """Ask no more of the integral than the past can give, as where x(t - s) - x(t) is rounding.
+
+    So is a state that has only just left zero, since the time at which it is read is rounded.
+    """
     field = q.field
     field.linearising = 1
     strays(q, v)
@@ -220,7 +217,11 @@ def allow_for_the_past(q: IntegralWork, v: float, width: float) -> None:
         i = field.entries[entry, 0]
         row = field.entries[entry, 1]
         if row > 0:
-            response = width * abs(field.tape[SLOT, entry] * q.step.z[row, field.entries[entry, 2]])
+            column = field.entries[entry, 2]
+            slope = slope_read(q, SLOT, row - 1, column)
+            blur = ROUNDING * abs(q.lookups.at[SLOT, row - 1] * slope)
+            size = abs(q.step.z[row, column]) + blur / q.quadrature.tolerance
+            response = width * abs(field.tape[SLOT, entry]) * size
             if q.quadrature.scale[i] < response < math.inf:
                 q.quadrature.scale[i] = response
 
