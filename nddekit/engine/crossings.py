@@ -116,12 +116,12 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     if low == high:
         return end
     soon = soonest(w, n)
-    if low < soon < high:
+    if low < soon < high and strays_at(w, n, soon):
         low = soon
-        high = soon if strays_at(w, n, soon) else high
+        high = soon
     while high - low > max(LOCATION_RTOL * w.options.rtol, LOCATION_LIMIT):
         middle = (low + high) / 2
-        if strays_at(w, n, middle):
+        if middle > soon and strays_at(w, n, middle):
             high = middle
         else:
             low = middle

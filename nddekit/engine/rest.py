@@ -39,8 +39,7 @@ def begin_rest(w: Work) -> None:
     """Begin a march."""
     w.rest.any = 0
     w.rest.woken = -math.inf
-    if w.accuracy.rounds == 0:  # a refined mesh has its slivers already
-        w.rest.sliver = 0.0
+    w.rest.sliver = 0.0
     for j in range(w.lookups.count):
         w.rest.seen[j] = -math.inf
 
