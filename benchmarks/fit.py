@@ -10,16 +10,15 @@ import numpy as np
 import nddekit as nk
 
 from .fit_cases import CASES
-from .timing import duration, once, table
+from .timing import duration, once, race, table
 
 RUNS = 5
 
 
 def against_the_peer() -> Iterator[list[object]]:
     for case in CASES:
-        case.fit(0).to_frame(), case.peer
         pairs = [
-            (once(lambda: case.fit(seed).interval("tau")), once(lambda: case.peer_fit(seed)))  # noqa: B023
+            race(lambda: case.fit(seed).interval("tau"), lambda: case.peer_fit(seed), rounds=3)  # noqa: B023
             for seed in range(RUNS)
         ]
         ours, theirs = np.mean(pairs, axis=0)
