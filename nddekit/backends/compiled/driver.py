@@ -30,6 +30,8 @@ from .sparsity import Sparsity, plan_sparsity
 SMALL_MEMORY = 8e6  # bytes: a solve that fits is brief enough to run on the calling thread
 MEMORY_GROWTH = 32
 LEAST_ROOM = 100  # steps
+USUAL_ROOM = 1000  # steps. To outgrow a workspace doubles the cost, so a large model may take
+STRETCH = 8  # this many times the memory to have them
 BUDGET = 3000  # steps, about a millisecond's worth, after which a batch is spread over threads
 NO_BUDGET = 2**62
 NO_TIMES = np.empty(0)
@@ -115,7 +117,8 @@ class Workspace(Memory):
             named = all_sizes(pieces)
             return bytes_of(named) + sum(average.bytes(named) for average in program.averages)
 
-        room = max(int(memory / (all_bytes(2) - all_bytes(1))), LEAST_ROOM)
+        fitting = int(memory / (all_bytes(2) - all_bytes(1)))
+        room = max(fitting, min(STRETCH * fitting, USUAL_ROOM), LEAST_ROOM)
         pieces = given + lookups + room + 4
         super().__init__(all_sizes(pieces))
         self.program = weakref.proxy(program)
