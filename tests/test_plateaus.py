@@ -203,3 +203,15 @@ def test_the_rainy_share_of_the_past():
 
     inputs = {"rain": nk.Series([0, 0.5, 1, 2, 9], [0, 0, 1, 0, 0])}
     check(model, 5, lambda p: entered(4.5 - p, kernel) - entered(3 - p, kernel), inputs=inputs)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_switch_that_falls_on_a_kernel_s_breakpoint_by_chance_keeps_its_own_gradient(sign):
+    @nk.equation
+    def shifts(t, x, y, on=2.0, far=2.0):
+        memory = nk.average(lambda s: x(t - s), nk.Uniform(0, far))
+        return 1 - memory, either(sign * (t % 5 - on) > 0)
+
+    model = shifts()
+    nk.solve(model, 0.0, [0, 4]).x[-1, 1].backward()
+    assert [model.on.grad.item(), model.far.grad.item()] == approx([-sign, 0], abs=1e-6)

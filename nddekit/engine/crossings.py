@@ -16,7 +16,7 @@ from .mesh import NEAR
 from .outcome import NO_LOOKUP, SLIDING, fail
 from .primitives import SCRATCH_SLOT, Floats, inline, sized
 from .resolution import stage_range
-from .rest import has_just_rested, is_on_edge, last_cause, note_rest
+from .rest import has_just_rested, is_on_edge, is_resting, last_cause, note_rest
 from .step import first_slot
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ def must_wait(w: Work, n: int, u: float) -> bool:
 def has_no_speed(w: Work, n: int, low: float, high: float, at_once: bool) -> bool:
     """Whether the crossing between these fractions of step n must be carried."""
     j = w.crossing.stray
-    resting = w.rest.seen[j] == w.mesh.time
+    resting = is_resting(w, j)
     if at_once and w.mesh.rough[n]:
         blurred = w.lookups.any_integral != 0 or abs(speed_shift(w, n, high)) == MOST_SPEED_SHIFT
         return is_gentle(w, n, high) or (resting and blurred)
