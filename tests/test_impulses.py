@@ -412,3 +412,13 @@ def test_a_daily_schedule_with_a_lag_inside_its_clock(lag):
     slopes = [torch.autograd.grad(end, model.lag, retain_graph=True)[0].item() for end in (x, y)]
     assert [x.item(), y.item()] == pytest.approx([exact, area], rel=1e-6)
     assert slopes == pytest.approx([0.1 * exact, 6], rel=1e-5)
+
+
+def test_two_doses_at_one_instant_each_move_their_own_echo():
+    @nk.equation(inputs=["dose"])
+    def pair(t, a, b, total, dose, first=0.5, second=0.5):
+        return dose(t - first), dose(t - second), a(t - 1) + 3 * b(t - 1.25)
+
+    model = pair()
+    nk.solve(model, 0.0, [0, 4], inputs={"dose": nk.Impulses([1.0])}).x[-1, 2].backward()
+    assert [model.first.grad.item(), model.second.grad.item()] == approx([-1, -3])

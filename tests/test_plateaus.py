@@ -215,3 +215,14 @@ def test_a_switch_that_falls_on_a_kernel_s_breakpoint_by_chance_keeps_its_own_gr
     model = shifts()
     nk.solve(model, 0.0, [0, 4]).x[-1, 1].backward()
     assert [model.on.grad.item(), model.far.grad.item()] == approx([-sign, 0], abs=1e-6)
+
+
+@pytest.mark.parametrize(("tau", "other"), [(0, 1), (1, 1), (1, 2)])
+def test_an_onset_that_shares_its_instant_with_an_unrelated_jump(tau, other):
+    @nk.equation
+    def model(t, x, y, p=1.0, other=1.0):
+        return np.maximum(t - p, 0), either(x(t - tau) > 0) + 2 * either(t > other)
+
+    both = model(other=other)
+    nk.solve(both, 0.0, [0, 4]).x[-1, 1].backward()
+    assert [both.p.grad.item(), both.other.grad.item()] == approx([-1, -2])

@@ -30,6 +30,7 @@ The rest can be read in any order, or skipped:
     crossings   the search for those that a varying delay or a switch makes
     rest        switches that rest on their thresholds
     jumps       what a jump in f adds to the gradient
+    causes      which of several jumps at one instant a later one moves with
     onsets      and what the infinite slope of a root adds
     impulses    doses and events, which make x itself jump, and in `instants` their order
     accuracy    the gradient's own error, and in `refinement` the finer mesh that mends it

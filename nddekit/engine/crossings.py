@@ -11,12 +11,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from .causes import last_cause
 from .lookups import edges, hold, level_ahead, probe
 from .mesh import NEAR
 from .outcome import NO_LOOKUP, SLIDING, fail
 from .primitives import SCRATCH_SLOT, Floats, inline, sized
 from .resolution import stage_range
-from .rest import has_just_rested, is_on_edge, is_resting, last_cause, note_rest
+from .rest import has_just_rested, is_on_edge, is_resting, note_rest
 from .step import first_slot
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def first_crossing(w: Work, n: int, end: float, accurate: bool) -> float:
     if high > 1 - blur_of_end(w, n) and must_wait(w, n, high):
         return end
     crossing.carried = has_no_speed(w, n, low, high, at_once)
-    crossing.cause = last_cause(w)
+    crossing.cause = last_cause(w, crossing.stray)
     crossing.lookup = crossing.stray
     crossing.direction = crossing.heading
 

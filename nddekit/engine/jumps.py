@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .causes import cause_for
 from .crossings import is_carried
 from .impulses import NO_IMPULSE, follow_jump, unfire
 from .lookups import hold, move, probe, probe_into, time_slot, unprobe
@@ -62,7 +63,8 @@ def jump_across(w: Work, n: int, j: int, direction: int, speed: float, abrupt: b
     if is_carried(w, j):
         k = open_jump(w, n, j, w.crossing.cause, NO_LOOKUP, 0.0)
     else:
-        k = open_jump(w, n, j, NO_JUMP if piece == NO_PIECE else w.breaks.jump[crossed], j, speed)
+        parent = NO_JUMP if piece == NO_PIECE else cause_for(w, j, w.breaks.jump[crossed])
+        k = open_jump(w, n, j, parent, j, speed)
     if piece < w.mesh.first and w.mesh.detail[piece] == MOVING:
         w.jumps.crossed[k] = piece
     move(w, j, direction)

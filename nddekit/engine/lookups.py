@@ -31,6 +31,7 @@ class Lookups:
     integral: Ints = sized("lookups")  # whether it is a distributed delay; see `Field.integrate`
     blur: Ints = sized("lookups")  # the levels by which such a delay smooths what this one meets
     eager: Ints = sized("lookups")  # the way (1, -1 or 0) in which to reach an edge is to cross it
+    feeders: Ints = sized("lookups")  # a bit for each lookup that moves this one; see `causes`
     lag: Floats = sized("lookups")  # t - α_j, where that is constant
     any_varying: int
     any_switch: int  # or event, whose α_j varies

@@ -23,12 +23,14 @@ class Wiring(NamedTuple):
     integral: Sequence[bool]
     blur: Sequence[int]
     eager: Sequence[int]
+    feeders: Sequence[int]
 
     @classmethod
     def of_delays(cls, count: int) -> "Wiring":
         """Constant delays of the state, and nothing else."""
         no = [False] * count
-        return cls([0] * count, no, [True] * count, no, no, no, no, no, [0] * count, [0] * count)
+        zero = [0] * count
+        return cls(zero, no, [True] * count, no, no, no, no, no, zero, zero, zero)
 
 
 class Problem(NamedTuple):

@@ -14,7 +14,7 @@ import math
 from typing import TYPE_CHECKING
 
 from .lookups import edges
-from .mesh import NEAR, NO_JUMP
+from .mesh import NEAR
 from .primitives import Floats, inline, sized
 
 if TYPE_CHECKING:
@@ -100,13 +100,3 @@ def longest_step(w: Work) -> float:
     """The longest that the next step may be."""
     rest = w.rest
     return max(rest.sliver, GRADE * (w.mesh.time - rest.woken)) if rest.sliver else math.inf
-
-
-def last_cause(w: Work) -> int:
-    """The roughest of the jumps at the last breakpoint, or NO_JUMP."""
-    last = w.jumps.count - 1
-    if last < 0:
-        return NO_JUMP
-    recorded = w.breaks.piece[w.breaks.count - 1] == w.jumps.piece[last]
-    jump = w.breaks.jump[w.breaks.count - 1]
-    return jump if recorded and jump != NO_JUMP else last

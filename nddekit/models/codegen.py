@@ -13,6 +13,7 @@ from nddekit.backends.compiled.integrals import Average, Integral
 from nddekit.engine.problem import Wiring
 
 from .fading import fading_roles
+from .feeders import feeders
 from .gauges import bump_gauges, find_gauges, root_gauges
 from .integrands import Convolution
 from .listing import Listing
@@ -107,6 +108,7 @@ def _wiring(lowered: Lowered, sources: Sequence[str]) -> Wiring:
         integral=[lookup.source == INTEGRAL for lookup in lookups],
         blur=[lookup.blur for lookup in lookups],
         eager=[EAGER.get(lookup.source, 0) for lookup in lookups],
+        feeders=feeders(lowered),
     )
 
 
