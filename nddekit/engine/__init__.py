@@ -29,6 +29,7 @@ The rest can be read in any order, or skipped:
     breakpoints where the solution is not smooth, so that steps stop there
     crossings   the search for those that a varying delay or a switch makes
     rest        switches that rest on their thresholds
+    halts       and those that bring a state to rest there
     jumps       what a jump in f adds to the gradient
     causes      which of several jumps at one instant a later one moves with
     onsets      and what the infinite slope of a root adds

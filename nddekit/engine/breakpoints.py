@@ -12,7 +12,7 @@ from .crossings import fence
 from .impulses import reach_impulse
 from .jumps import is_negligible, jump_across
 from .lookups import edges, hold, level_ahead, move, probe, settle
-from .mesh import IMPULSE, NO_JUMP, SMOOTH, append_break, resolve
+from .mesh import IMPULSE, NO_JUMP, NO_PIECE, SMOOTH, append_break, resolve
 from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, fail
 from .primitives import LAG_SLOT, SCRATCH_SLOT, inline
 
@@ -34,6 +34,7 @@ def begin_lookups(w: Work) -> None:
     w.crossing.lookup = NO_LOOKUP
     w.crossing.stray = NO_LOOKUP
     w.crossing.idle = 0
+    w.crossing.halted = NO_PIECE
     delays = 0
     for j in range(lookups.count):
         delays += reads_state(w, j)

@@ -48,6 +48,7 @@ class Crossing:
     carried: int  # whether it has no speed of its own, and so moves with
     cause: int  # this one of `jumps`; see `rest`
     idle: int  # crossings since the last step
+    halted: int  # the last step to begin with a switch that halts its g; see `halts`
     depth: int  # breakpoints of this level or more are not recorded
 
     lowest: Floats = sized("lookups")  # the range of α_j that keeps to its segment in this step
@@ -58,7 +59,10 @@ class Crossing:
 
 
 def fence(w: Work, n: int) -> None:
-    """Bound each α_j by its segment, widened to where the last crossing left it."""
+    """Bound each α_j by its segment, widened to where the last crossing left it.
+
+    A halt may leave other switches past their thresholds for good, so then they get no such room.
+    """
     hold(w, n)
     probe(w, n, 0.0)
     w.rest.any = 0
@@ -66,6 +70,8 @@ def fence(w: Work, n: int) -> None:
         s = w.lookups.at[SCRATCH_SLOT, j]
         note_rest(w, j, s)
         low, high = edges(w, j)
+        if w.crossing.halted == n and w.lookups.eager[j]:
+            s = min(max(s, low), high)
         w.crossing.lowest[j] = min(low, s)
         w.crossing.highest[j] = max(high, s)
         if w.lookups.eager[j] < 0 and s >= low:
@@ -175,6 +181,8 @@ def has_no_speed(w: Work, n: int, low: float, high: float, at_once: bool) -> boo
     """Whether the crossing between these fractions of step n must be carried."""
     j = w.crossing.stray
     resting = is_resting(w, j)
+    if at_once and w.crossing.halted == n and is_stranded(w, n, j):
+        return True
     if at_once and w.mesh.rough[n]:
         blurred = w.lookups.any_integral != 0 or abs(speed_shift(w, n, high)) == MOST_SPEED_SHIFT
         return is_gentle(w, n, high) or (resting and blurred)
@@ -184,6 +192,14 @@ def has_no_speed(w: Work, n: int, low: float, high: float, at_once: bool) -> boo
         return False
     probe(w, n, low)  # rounding may have kept g at rest for a while
     return is_on_edge(w, j, w.lookups.at[SCRATCH_SLOT, j])
+
+
+def is_stranded(w: Work, n: int, j: int) -> bool:
+    """Whether α_j starts further outside its segment than it moves in the whole of step n."""
+    probe(w, n, 0.0)
+    s = w.lookups.at[SCRATCH_SLOT, j]
+    low, high = edges(w, j)
+    return max(low - s, s - high) > abs(w.crossing.speed) * w.mesh.width[n]
 
 
 def must_close_in(w: Work, n: int, u: float) -> bool:

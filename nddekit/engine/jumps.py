@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from .causes import cause_for
 from .crossings import is_carried
+from .halts import land
 from .impulses import NO_IMPULSE, follow_jump, unfire
 from .lookups import hold, move, probe, probe_into, time_slot, unprobe
 from .mesh import MOVING, NO_JUMP, NO_PIECE, SHIFT
@@ -72,6 +73,8 @@ def jump_across(w: Work, n: int, j: int, direction: int, speed: float, abrupt: b
     if abrupt:
         measure_rate(w, k)
         close_jump(w, k)
+        if w.lookups.eager[j] and n > w.mesh.first and not is_carried(w, j):
+            land(w, n, k, direction, speed)
     return k
 
 

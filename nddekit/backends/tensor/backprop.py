@@ -20,9 +20,15 @@ class GraphBank(list[Tensor]):
     """Rows that are replaced and never written to, so that autograd can follow the steps."""
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is tuple:  # entries, which only step control reads
+        if type(index) is tuple:  # entries, whose derivatives are never wanted
             return super().__getitem__(index[0]).detach()[index[1]]
         return super().__getitem__(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if type(index) is tuple:  # all of a row's entries, which get new values and keep the graph
+            index = index[0]
+            value = value + (self[index] - self[index].detach())
+        super().__setitem__(index, value)
 
 
 class GraphRows(TensorRows):

@@ -17,6 +17,7 @@ the same gradient as in `nddekit.engine.jumps`.
     squeeze     which steps may have passed over a jump that no operation shows
     pulses      how far the functions of time move in a step
     throw       the new levels at a crossing, and the size of the jump
+    halts       states that a throw brings to rest on a threshold
     jump_terms  what a jump adds to the gradient
     handover    switches that a solve leaves to the one that continues it
     follower    all of that, step by step

@@ -21,7 +21,7 @@ from nddekit.engine.work import Work
 
 from ..loops import integrate
 from ..surroundings import NOTHING, Dice
-from . import jump_terms, pulses
+from . import halts, jump_terms, pulses
 from .evidence import hidden_jump, largest
 from .handover import still_near
 from .locating import Search, Trial, sliver
@@ -362,6 +362,7 @@ class Follower:
         if self.throws > MOST_CORNER_STOPS:
             self.register.corners = False
         self.held = self.register.to_hold(throw.last)
+        halts.land(w, n, throw, functools.partial(self._read_at, n))
         w.mesh.rough[n] = 1
         record_break(w, n, 1 if throw.jumped else 2, NO_JUMP)
         self.stale_plan = True

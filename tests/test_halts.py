@@ -1,0 +1,127 @@
+"""A state that its own switch halts at the threshold, and that something else goes on to read."""
+
+import itertools
+
+import numpy as np
+import pytest
+import sympy
+import torch
+from pytest import approx
+
+import nddekit as nk
+
+SPAN = 10
+LAG = 0.7
+
+# Each drain's rate, and the time in which it empties a stock
+DRAINS = {
+    "steady": (lambda x, p: -p + 0 * x, lambda stock, p: stock / p),
+    "leaky": (lambda x, p: -p - 0.8 * x, lambda stock, p: np.log(1 + 0.8 * stock / p) / 0.8),
+    "quadratic": (lambda x, p: -p * (1 + x**2), lambda stock, p: np.arctan(stock) / p),
+}
+# Round numbers, so that some stocks run out just on a breakpoint
+CASES = list(itertools.product([0.3, 0.5, 1.0], [0.2, 0.6, 1.4]))
+
+
+def emptying(drain, stock, p):
+    """When the stock runs out, and the derivative of that time in p."""
+    time = DRAINS[drain][1]
+    return np.array([time(stock, p), (time(stock, p + 1e-6) - time(stock, p - 1e-6)) / 2e-6])
+
+
+def check(model, drain, exact, floor=0.0, states=2, **options):
+    """The last state at the end, which is exact(the time of emptying), and its derivative in p."""
+    for p, stock in CASES:
+        at_p = model(p=p)
+        history = [floor + stock] + [0.0] * (states - 1)
+        x = nk.solve(at_p, history, [0, SPAN], **options).x[-1, -1]
+        x.backward()
+        time, slope = emptying(drain, stock, p)
+        assert x.item() == approx(exact(time), rel=1e-5)
+        assert at_p.p.grad.item() == approx((exact(1) - exact(0)) * slope, rel=1e-4, abs=1e-5)
+
+
+# Each test of the stock, with its values before and after that has run out
+READINGS = {
+    "above": (lambda g: np.where(g > 0, 1, 0), 1, 0),
+    "not below": (lambda g: np.where(g >= 0, 1, 0), 1, 1),
+    "equal": (lambda g: np.where(sympy.Eq(g, 0), 1, 0), 0, 1),
+    "sign": (np.sign, 1, 0),
+}
+
+
+@pytest.mark.parametrize("floor", [0, 0.3])
+@pytest.mark.parametrize("drain", DRAINS)
+@pytest.mark.parametrize("name", READINGS)
+def test_a_stock_that_is_read_a_delay_later(name, drain, floor):
+    reading, before, after = READINGS[name]
+    rate = DRAINS[drain][0]
+
+    @nk.equation
+    def shop(t, x, y, p=1.0):
+        return rate(x(t) - floor, p) * (x(t) > floor), reading(x(t - LAG) - floor)
+
+    check(shop, drain, lambda time: before * (time + LAG) + after * (SPAN - time - LAG), floor)
+
+
+AVERAGES = {
+    "the share of the past": (lambda t, x, k: nk.average(lambda s: 1.0 * (x(t - s) > 0), k), 0.6),
+    "any of the past": (lambda t, x, k: 1.0 * (nk.average(lambda s: x(t - s), k) > 0), 1.0),
+}
+
+
+@pytest.mark.parametrize("drain", DRAINS)
+@pytest.mark.parametrize("name", AVERAGES)
+def test_a_stock_that_is_read_through_a_window(name, drain):
+    reading, extra = AVERAGES[name]
+    rate = DRAINS[drain][0]
+
+    @nk.equation
+    def shop(t, x, y, p=1.0):
+        return rate(x(t), p) * (x(t) > 0), reading(t, x, nk.Uniform(0.2, 1))
+
+    check(shop, drain, lambda time: time + extra)
+
+
+@pytest.mark.parametrize("lag", [0, LAG])
+@pytest.mark.parametrize("drain", DRAINS)
+def test_a_total_that_is_halted_while_its_parts_move_on(drain, lag):
+    rate = DRAINS[drain][0]
+
+    @nk.equation
+    def shop(t, store, shelf, y, p=1.0):
+        total = store(t) + shelf(t)
+        read = store(t - lag) + shelf(t - lag)
+        moved = 0.7 * store(t)
+        return rate(total, p) * (total > 0) - moved, moved, 1.0 * (read / (3 + read) > 0)
+
+    check(shop, drain, lambda time: time + lag, states=3)
+
+
+@pytest.mark.parametrize("options", [{"gradient": "backprop"}, {"method": "rk4", "dt": 0.05}])
+def test_a_drain_that_is_still_open_at_zero(options):
+    @nk.equation
+    def shop(t, x, y, p=1.0):
+        return -(p + 0.8 * x(t)) * (x(t) >= 0), 1.0 * (x(t - LAG) > 0)
+
+    check(shop, "leaky", lambda time: time + LAG, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("floor", [0, 0.3])
+@pytest.mark.parametrize("drain", DRAINS)
+def test_a_batch_of_stocks_in_a_pytorch_field(drain, floor, dtype):
+    rate = DRAINS[drain][0]
+    rates, stocks = zip(*CASES, CASES[0], strict=True)
+    p = torch.tensor(rates, dtype=dtype, requires_grad=True)
+
+    def shop(t, x, y):
+        stock = x[:, 0] - floor
+        return torch.stack([rate(stock, p) * (stock > 0), (y[:, 0] > floor).to(dtype)], -1)
+
+    history = torch.tensor([[floor + stock, 0] for stock in stocks], dtype=dtype)
+    y = nk.solve(nk.DDE(shop, LAG), history, [0, SPAN]).x[-1, :, 1]
+    y.sum().backward()
+    time, slope = emptying(drain, np.array(stocks), np.array(rates))
+    assert y.detach().numpy() == approx(time + LAG, rel=3e-5)
+    assert p.grad.numpy() == approx(slope, rel=1e-4)
