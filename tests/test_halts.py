@@ -7,6 +7,7 @@ import pytest
 import sympy
 import torch
 from pytest import approx
+from scipy.optimize import brentq
 
 import nddekit as nk
 
@@ -125,3 +126,35 @@ def test_a_batch_of_stocks_in_a_pytorch_field(drain, floor, dtype):
     time, slope = emptying(drain, np.array(stocks), np.array(rates))
     assert y.detach().numpy() == approx(time + LAG, rel=3e-5)
     assert p.grad.numpy() == approx(slope, rel=1e-4)
+
+
+def busy_time(service, end):
+    """How long the queue below is in use. Between refills it is empty, and else a closed form."""
+
+    def length(t, since, start):
+        return start + (1 - service) * (t - since) - np.cos(t) + np.cos(since)
+
+    total, since, start = 0.0, 0.0, 0.5
+    refill = np.arcsin(service - 1)
+    while since < end:
+        fullest = refill + 2 * np.pi * (since // (2 * np.pi)) + np.arccos(service - 1)
+        emptied = brentq(length, fullest, fullest + 2 * np.pi - 1, args=(since, start))
+        total += min(emptied, end) - since
+        since, start = refill + 2 * np.pi * (since // (2 * np.pi) + 1), 0.0
+    return total
+
+
+@pytest.mark.parametrize("service", [1.3, 1.45, 1.6])
+def test_a_queue_that_empties_and_fills_again(service):
+    @nk.equation
+    def counter(t, queue, y, p=service):
+        net = 1 + np.sin(t) - p
+        return np.where(queue(t) > 0, net, np.maximum(net, 0)), 1.0 * (queue(t - LAG) > 0)
+
+    model = counter()
+    y = nk.solve(model, [0.5, 0], [0, 20]).x[-1, 1]
+    y.backward()
+    end = 20 - LAG
+    slope = (busy_time(service + 1e-6, end) - busy_time(service - 1e-6, end)) / 2e-6
+    assert y.item() == approx(LAG + busy_time(service, end), rel=1e-5)
+    assert model.p.grad.item() == approx(slope, rel=1e-4)

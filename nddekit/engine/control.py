@@ -19,7 +19,7 @@ from .outcome import (
     fail,
 )
 from .primitives import Bank, Floats, Ints, inline, sized
-from .rest import longest_step
+from .rest import longest_step, next_corner
 from .tolerance import (
     FIRST_MOVE,
     allow_for_rounding,
@@ -127,7 +127,7 @@ def next_limit(w: Work, next_breakpoint: float) -> float:
     passed = mesh.time + (shortest_step(w) if w.accuracy.rounds else mesh.resolution)
     while stops.next < stops.count and stops.time[stops.next] <= passed:
         stops.next += 1
-    limit = next_breakpoint
+    limit = min(next_breakpoint, next_corner(w))
     if stops.next < stops.count and stops.time[stops.next] < limit - mesh.resolution:
         limit = stops.time[stops.next]
     return mesh.last if limit > mesh.last - mesh.resolution else limit

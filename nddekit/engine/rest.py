@@ -6,6 +6,9 @@ breakpoint, which is what set g going: it has the same shift; see `jumps`.
 
 That state grows like a high power of the time. A step's quartic would dip below zero before it
 rose, and throw the switch to and fro. So the steps start again from a sliver, and grow slowly.
+
+A corner is not held as a switch is. So max(g, 0) stirs a state all through a trial step in which g
+turns positive. Such a step must stop just before the corner, which leaves the state at zero.
 """
 
 from __future__ import annotations
@@ -13,9 +16,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from .lookups import edges
+from .lookups import edges, probe
 from .mesh import NEAR
-from .primitives import Floats, inline, sized
+from .primitives import SCRATCH_SLOT, Floats, inline, sized
 
 if TYPE_CHECKING:
     from .work import Work
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 SLIVER = 1e-7  # of the step that was tried
 GRADE = 0.25  # of the time since a state left zero: the longest step
 DOUBT = 30.0  # slivers, within which the sign of such a state is still wrong now and then
+CORNER_PROBES = 8  # fractions of a step at which to look for a corner
+HALVINGS = 45  # which take it to rounding
+CORNER_MARGIN = 0.25  # times the resolution: the step ends this far before it
 
 
 class Rest:
@@ -33,6 +39,8 @@ class Rest:
     since: Floats = sized("lookups")  # and of the first such step in a row
     woken: float
     sliver: float  # the length of the step after that, or 0 if no state has needed one
+    corner: float  # just before the last corner that was found to stir a state
+    opening: Floats = sized("lookups")  # α_j at the start of the trial step
 
 
 def begin_rest(w: Work) -> None:
@@ -40,6 +48,7 @@ def begin_rest(w: Work) -> None:
     w.rest.any = 0
     w.rest.woken = -math.inf
     w.rest.sliver = 0.0
+    w.rest.corner = -math.inf
     for j in range(w.lookups.count):
         w.rest.seen[j] = -math.inf
 
@@ -54,6 +63,7 @@ def is_on_edge(w: Work, j: int, g: float) -> bool:
 @inline
 def note_rest(w: Work, j: int, g: float) -> None:
     """Take in α_j at the start of a step. A kernel smooths what its own switches do."""
+    w.rest.opening[j] = g
     if w.lookups.varying[j] and is_on_edge(w, j, g):
         if w.rest.seen[j] < w.mesh.left[max(w.mesh.count - 1, w.mesh.first)]:
             w.rest.since[j] = w.mesh.time
@@ -76,23 +86,68 @@ def has_just_rested(w: Work, j: int, t: float) -> bool:
 
 
 def must_start_again(w: Work, n: int) -> bool:
-    """Whether a state leaves zero like a high power in the trial step n, which must be cut."""
+    """Whether a state leaves zero in the trial step n, in a way for which that must be cut."""
     rest = w.rest
     coef = w.mesh.coef[n]
     if rest.woken == w.mesh.time:
         return False
+    stirred = False
     gently = False
     for i in w.rows.entries():
         waking = (coef[0, i] == 0) & (w.step.new[0, i] != 0)
-        if w.rows.worst(waking):
-            rest.woken = w.mesh.time
-            high = abs(coef[1, i]) + abs(coef[2, i]) < abs(coef[3, i]) + abs(coef[4, i])
-            gently |= w.rows.worst(waking & high) != 0
+        high = abs(coef[1, i]) + abs(coef[2, i]) < abs(coef[3, i]) + abs(coef[4, i])
+        stirred |= w.rows.worst(waking) != 0
+        gently |= w.rows.worst(waking & high) != 0
+    if not stirred:
+        return False
+    corner = before_corner(w, n)
+    if w.mesh.time + w.mesh.resolution < corner < next_corner(w):
+        rest.corner = corner
+        return True
+
+    rest.woken = w.mesh.time
     if not (gently and w.method.adaptive):
         return False
     if not w.mesh.width[n] < 2 * rest.sliver:  # else it is further down the same chain
         rest.sliver = max(SLIVER * w.mesh.width[n], NEAR * w.mesh.resolution)
     return True
+
+
+def before_corner(w: Work, n: int) -> float:
+    """The time just before the first corner in the trial step n, or infinity."""
+    mesh = w.mesh
+    for part in range(CORNER_PROBES):
+        low = part / CORNER_PROBES
+        high = (part + 1) / CORNER_PROBES
+        if is_past_corner(w, n, high):
+            for _ in range(HALVINGS):
+                middle = (low + high) / 2
+                if is_past_corner(w, n, middle):
+                    high = middle
+                else:
+                    low = middle
+            return mesh.time + low * mesh.width[n] - CORNER_MARGIN * mesh.resolution
+    return math.inf
+
+
+def is_past_corner(w: Work, n: int, u: float) -> bool:
+    """Whether a corner lies before the fraction u of step n. One at its start does not count."""
+    probe(w, n, u)
+    for j in range(w.lookups.count):
+        low = w.crossing.lowest[j]
+        high = w.crossing.highest[j]
+        held = w.lookups.eager[j] or w.lookups.event[j] or w.lookups.causal[j]
+        if w.lookups.varying[j] and not held and low < w.rest.opening[j] < high:
+            s = w.lookups.at[SCRATCH_SLOT, j]
+            if s < low or s > high:
+                return True
+    return False
+
+
+@inline
+def next_corner(w: Work) -> float:
+    """The time on which a step must stop, so as not to stir a state."""
+    return w.rest.corner if w.rest.corner > w.mesh.time + w.mesh.resolution else math.inf
 
 
 @inline

@@ -12,7 +12,6 @@ import torch
 
 from nddekit.engine.halts import HALTED, keep_landing, run_on
 from nddekit.engine.lookups import hold
-from nddekit.engine.mesh import NEAR
 
 from .locating import sliver
 from .reading import Reading, numbers
@@ -59,7 +58,7 @@ def land(w: Any, n: int, throw: Throw, read: Callable[[float], Reading]) -> None
     w.step.new[0] = w.rows.row(throw.last.value.detach())
     w.step.error[0] = w.rows.row((throw.first.value - throw.last.value).detach())
     late = float((short[halted] / before[halted]).max())
-    margin = max(ROUNDING_UNITS * eps * step, NEAR * w.mesh.resolution)
+    margin = max(ROUNDING_UNITS * eps * step, w.mesh.resolution)
     for _ in range(MOST_WIDENINGS):
         run_on(w, n, late + margin, False)
         margin *= WIDENING
