@@ -32,7 +32,8 @@ The rest can be read in any order, or skipped:
     halts       and those that bring a state to rest there
     jumps       what a jump in f adds to the gradient
     causes      which of several jumps at one instant a later one moves with
-    onsets      and what the infinite slope of a root adds
+    parts       and how it moves with them all
+    onsets      what the infinite slope of a root adds to the gradient
     impulses    doses and events, which make x itself jump, and in `instants` their order
     accuracy    the gradient's own error, and in `refinement` the finer mesh that mends it
     fast_states what stiffness changes in that error

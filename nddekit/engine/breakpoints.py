@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .crossings import fence
 from .impulses import reach_impulse
-from .jumps import is_negligible, jump_across
+from .jumps import are_negligible, jump_across
 from .lookups import edges, hold, level_ahead, move, probe, settle
 from .mesh import IMPULSE, NO_JUMP, NO_PIECE, SMOOTH, append_break, resolve
 from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, fail
@@ -188,7 +188,7 @@ def cross(w: Work, n: int, j: int, direction: int, speed: float) -> None:
         jump = jump_across(w, n, j, direction, speed, level == 0)
     else:
         move(w, j, direction)
-    if w.lookups.neutral[j] and level == 0 and is_negligible(w, jump):
+    if w.lookups.neutral[j] and level == 0 and are_negligible(w, jump):
         new_level += 1
     record_break(w, n, new_level, jump)
 

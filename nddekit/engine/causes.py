@@ -19,18 +19,25 @@ FEEDER_BITS = 62  # with more lookups than this, the roughest jump is always tak
 
 def cause_for(w: Work, j: int, roughest: int) -> int:
     """That jump, unless only another one of its instant is from a feeder of lookup j."""
-    jumps = w.jumps
     if roughest == NO_JUMP or feeds(w, roughest, j):
         return roughest
-    piece = jumps.piece[roughest]
-    k = roughest
-    while k > 0 and jumps.piece[k - 1] == piece:
-        k -= 1
-    while k < jumps.count and jumps.piece[k] == piece:
+    first, end = instant_of(w, roughest)
+    for k in range(first, end):
         if feeds(w, k, j):
             return k
-        k += 1
     return roughest
+
+
+def instant_of(w: Work, k: int) -> tuple[int, int]:
+    """The range of the jumps that share an instant with jump k."""
+    jumps = w.jumps
+    first = k
+    while first > 0 and jumps.piece[first - 1] == jumps.piece[k]:
+        first -= 1
+    end = k + 1
+    while end < jumps.count and jumps.piece[end] == jumps.piece[k]:
+        end += 1
+    return first, end
 
 
 @inline

@@ -48,7 +48,6 @@ class Train:
     time: Floats = sized("lookups")  # α_j just before the present instant
     speed: Floats = sized("lookups")  # and dα_j/dt
     was: Floats = sized("lookups")  # α_j before a jump
-    leap: Bank = sized("lookups", "row")  # J, in the present round
 
 
 def begin_train(w: Work) -> None:
@@ -100,7 +99,7 @@ def fire(w: Work, k: int, slot: int) -> None:
     train.last[j] = train.parent[j] = k
     train.clock[j] = NO_LOOKUP
     measure_jump(w, k, slot + 1, t, jumps.size, k)
-    w.rows.put(train.leap, j, 1.0, step.new, 0)
+    w.rows.put(jumps.leap, k, 1.0, step.new, 0)
 
     nudge = lean(w, n, 1.0, jumps.size, k)
     w.rows.put(jumps.size, k, BACKWARD[0] / nudge, step.new, 0)

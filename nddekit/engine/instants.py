@@ -25,6 +25,7 @@ from .breakpoints import (
     reads_state,
     record_break,
 )
+from .causes import instant_of
 from .crossings import AT_ONCE, cancel_crossing
 from .impulses import BACKWARD, NO_IMPULSE, fire, lean, reach_impulse, rearm, renew
 from .jumps import add_rate, close_jump, measure_rate, open_jump, slot_of
@@ -95,12 +96,12 @@ def give_round(w: Work, n: int) -> bool:
     if jumps.count == first:
         return False
 
-    w.rows.put(jumps.before, first, 1.0, w.step.k, 0)
     for k in range(first, jumps.count):
+        w.rows.put(jumps.before, k, 1.0, w.step.k, 0)
         hold(w, n)
         probe(w, n, 0.0)
         add_rate(w, k, 1.0)
-        w.rows.add(w.step.k, 0, 1.0, train.leap, jumps.lookup[k])
+        w.rows.add(w.step.k, 0, 1.0, jumps.leap, k)
         note_jump(w)
         close_jump(w, k)
     nudge = lean(w, n, -1.0, w.step.spare, 0)  # which `close_jump` has left as minus f
@@ -242,7 +243,16 @@ def find_hidden(w: Work, n: int, j: int) -> None:
             if time_with(w, event, j, w.mesh.coef[piece], 0) <= threshold < between:
                 move(w, event, 1)
                 w.train.clock[event] = j
-                w.train.parent[event] = k
+                w.train.parent[event] = lifter(w, event, j, k, threshold)
+
+
+def lifter(w: Work, event: int, j: int, k: int, threshold: float) -> int:
+    """The impulse that had carried the event's g past its threshold by jump k; else k itself."""
+    for earlier in range(k - 1, instant_of(w, k)[0] - 1, -1):
+        pulse = w.jumps.impulse[earlier] != NO_IMPULSE
+        if pulse and time_with(w, event, j, w.jumps.before, earlier) <= threshold:
+            return earlier
+    return k
 
 
 def time_with(w: Work, event: int, j: int, states: Bank, r: int) -> float:

@@ -15,13 +15,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .causes import cause_for
+from .causes import cause_for, instant_of
 from .crossings import is_carried
 from .halts import land
 from .impulses import NO_IMPULSE, follow_jump, unfire
 from .lookups import hold, move, probe, probe_into, time_slot, unprobe
 from .mesh import MOVING, NO_JUMP, NO_PIECE, SHIFT
 from .outcome import NO_LOOKUP
+from .parts import HALVES, NO_PART, has_parts, sum_parts, weigh
 from .primitives import SCRATCH_SLOT, Bank, Floats, Ints, sized
 
 if TYPE_CHECKING:
@@ -47,24 +48,32 @@ class Jumps:
     clock: Ints = sized("pieces")
     by_parent: Floats = sized("pieces")
     by_time: Floats = sized("pieces")
+    part: Ints = sized("pieces")  # or NO_PART. If it has one, so has the parent's whole instant
+    share: Floats = sized("pieces")  # see `parts`
 
     # The rest is for `impulses`, which come in rounds; see `instants`.
     impulse: Ints = sized("pieces")  # the piece that holds its amount, or NO_IMPULSE
     first: Ints = sized("pieces")  # the first jump of its round
     listed: Ints = sized("pieces")  # whether it is its round's first event, which the user sees
-    before: Bank = sized("pieces", "row")  # for the first of a round, the state that it saw
+    before: Bank = sized("pieces", "row")  # the state that its impulse was added to
+    leap: Bank = sized("pieces", "row")  # and what was added
     pushed: int  # how many events' times the loss depends on
     pushes: Floats = sized("swept pieces")  # minus its derivative in each of them
 
 
 def jump_across(w: Work, n: int, j: int, direction: int, speed: float, abrupt: bool) -> int:
-    """Move lookup j across a breakpoint at the start of step n, where dα_j/dt = speed."""
+    """Move lookup j across a breakpoint at the start of step n, where dα_j/dt = speed.
+
+    Return the first of the jumps that this makes.
+    """
     crossed = w.lookups.segment[j] + (direction > 0)
     piece = NO_PIECE if w.lookups.staircase[j] else w.breaks.piece[crossed]
     if is_carried(w, j):
         k = open_jump(w, n, j, w.crossing.cause, NO_LOOKUP, 0.0)
     else:
         parent = NO_JUMP if piece == NO_PIECE else cause_for(w, j, w.breaks.jump[crossed])
+        if abrupt and piece < n and has_parts(w, parent, w.lookups.neutral[j]):
+            return jump_in_parts(w, n, j, direction, speed, parent)
         k = open_jump(w, n, j, parent, j, speed)
     if piece < w.mesh.first and w.mesh.detail[piece] == MOVING:
         w.jumps.crossed[k] = piece
@@ -76,6 +85,53 @@ def jump_across(w: Work, n: int, j: int, direction: int, speed: float, abrupt: b
         if w.lookups.eager[j] and n > w.mesh.first and not is_carried(w, j):
             land(w, n, k, direction, speed)
     return k
+
+
+def jump_in_parts(w: Work, n: int, j: int, direction: int, speed: float, parent: int) -> int:
+    """The same for a breakpoint with `parts`. What no jump has made, as at t0, is passed first."""
+    lookups = w.lookups
+    neutral = lookups.neutral[j]
+    start = HALVES * lookups.first_entry[j]
+    end = HALVES * lookups.end_entry[j]
+    first = open_jump(w, n, j, NO_JUMP, j, speed)
+    measure_rate(w, first)
+    move(w, j, direction)
+    lookups.partway = 1 + j
+    lookups.heading = direction
+    sum_parts(w, parent, neutral, start, end, lookups.withheld)
+    close_jump(w, first)
+    for part in range(start, end):
+        if weigh(w, parent, neutral, part) != 0 and w.jumps.count < w.mesh.room:
+            k = open_jump(w, n, j, NO_JUMP, j, speed)
+            w.jumps.parent[k] = parent
+            w.jumps.part[k] = part
+            if w.field.carrying:
+                inherit(w, k, False)
+            measure_rate(w, k)
+            sum_parts(w, parent, neutral, part + 1, end, lookups.withheld)
+            close_jump(w, k)
+    lookups.partway = 0
+    return first
+
+
+def inherit(w: Work, k: int, backward: bool) -> None:
+    """Add to the shift of jump k what it takes from earlier ones, or do the transpose of that."""
+    jumps = w.jumps
+    parent = jumps.parent[k]
+    if parent == NO_JUMP:
+        return
+    first = parent
+    end = parent + 1
+    size = jumps.share[parent] = 1.0
+    if jumps.part[k] != NO_PART:
+        first, end = instant_of(w, parent)
+        size = weigh(w, parent, w.lookups.neutral[jumps.lookup[k]], jumps.part[k])
+    for earlier in range(first, end):
+        factor = jumps.by_parent[k] * jumps.share[earlier] / size
+        if factor != 0 and backward:
+            w.field.uninherit(k, earlier, factor)
+        elif factor != 0:
+            w.field.inherit(k, earlier, factor)
 
 
 def open_jump(w: Work, n: int, j: int, parent: int, clock: int, speed: float) -> int:
@@ -91,6 +147,7 @@ def open_jump(w: Work, n: int, j: int, parent: int, clock: int, speed: float) ->
     jumps.first[k] = k
     jumps.listed[k] = 0
     jumps.parent[k] = parent
+    jumps.part[k] = NO_PART
     jumps.clock[k] = j if clock == NO_LOOKUP else clock
     jumps.by_time[k] = -1 / speed if speed != 0 else 0.0
     jumps.by_parent[k] = 1.0 if clock == NO_LOOKUP else -jumps.by_time[k]
@@ -101,7 +158,8 @@ def open_jump(w: Work, n: int, j: int, parent: int, clock: int, speed: float) ->
     if w.field.carrying:
         clock = jumps.clock[k]
         alpha = time_slot(w, slot, clock)
-        w.field.mark(k, parent, jumps.by_parent[k], alpha, clock, jumps.by_time[k], w.step.z)
+        w.field.mark(k, alpha, clock, jumps.by_time[k], w.step.z)
+        inherit(w, k, False)
     for other in range(w.lookups.count):
         w.lookups.at[SCRATCH_SLOT, other] = w.lookups.at[slot, other]
     return k
@@ -158,8 +216,8 @@ def unjump(w: Work, n: int) -> None:
         w.rows.clear(sweep.lam_z)
         clock = jumps.clock[k]
         alpha = time_slot(w, slot, clock)
-        by_parent = jumps.by_parent[k]
-        w.field.unmark(k, jumps.parent[k], by_parent, alpha, clock, jumps.by_time[k], sweep.lam_z)
+        inherit(w, k, True)
+        w.field.unmark(k, alpha, clock, jumps.by_time[k], sweep.lam_z)
         if w.lookups.varying[clock]:  # then its time depends on the state, and on earlier lookups
             unprobe(w, slot, n)
 
@@ -175,13 +233,14 @@ def unclose_jump(w: Work, k: int) -> None:
             shift[SHIFT, i] += jumps.by_parent[k] * lam[0, i] * jumps.size[k][i]
 
 
-def is_negligible(w: Work, k: int) -> bool:
-    """Whether jump k in f would move x by less than its tolerance, even over the whole span."""
-    w.rows.put(w.step.spare, 0, w.mesh.end - w.mesh.start, w.jumps.size, k)
-    for i in w.rows.entries():
-        allowed = w.options.rtol * abs(w.step.k[0, i]) + w.tolerance.absolute[i]
-        if not w.rows.worst(abs(w.step.spare[0, i]) / allowed) <= 1:
-            return False
+def are_negligible(w: Work, first: int) -> bool:
+    """Whether no jump in f from this one on would move x by its tolerance, over the whole span."""
+    for k in range(first, w.jumps.count):
+        w.rows.put(w.step.spare, 0, w.mesh.end - w.mesh.start, w.jumps.size, k)
+        for i in w.rows.entries():
+            allowed = w.options.rtol * abs(w.step.k[0, i]) + w.tolerance.absolute[i]
+            if not w.rows.worst(abs(w.step.spare[0, i]) / allowed) <= 1:
+                return False
     return True
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from .mesh import IMPULSE, TERMS, bends, locate, position, powers, rates
 from .outcome import NO_LOOKUP
-from .primitives import LAG_SLOT, SCRATCH_SLOT, Floats, Ints, Weights, inline, sized
+from .primitives import LAG_SLOT, SCRATCH_SLOT, Bank, Floats, Ints, Weights, inline, sized
 
 if TYPE_CHECKING:
     from .work import Work
@@ -32,6 +32,8 @@ class Lookups:
     blur: Ints = sized("lookups")  # the levels by which such a delay smooths what this one meets
     eager: Ints = sized("lookups")  # the way (1, -1 or 0) in which to reach an edge is to cross it
     feeders: Ints = sized("lookups")  # a bit for each lookup that moves this one; see `causes`
+    first_entry: Ints = sized("lookups")  # the equation uses no entry of its row before this one,
+    end_entry: Ints = sized("lookups")  # and none from this one on
     lag: Floats = sized("lookups")  # t - α_j, where that is constant
     any_varying: int
     any_switch: int  # or event, whose α_j varies
@@ -48,6 +50,10 @@ class Lookups:
     settling: int  # whether a varying lookup may move to whichever segment holds its time
     replaying: int  # whether to read the pieces that the slot read before
     outside: int  # a varying lookup that read beyond its source, or NO_LOOKUP
+
+    partway: int  # the row of z whose lookup is partway across a breakpoint, or 0; see `parts`
+    heading: int  # which way it is going
+    withheld: Bank = sized(1, "row")  # the sum of the parts that it has yet to pass
 
 
 @inline
@@ -77,7 +83,9 @@ def look_up(w: Work, n: int, newest: int, slot: int, t: float, c: float) -> None
         piece = lookups.read[slot, j]
         u = position(mesh, piece, s)
         w.rows.mix(z, 1 + j, reading(w, j, piece, u), mesh.coef[piece], TERMS)
-        if lookups.staircase[j]:
+        if lookups.partway == 1 + j:
+            w.rows.add(z, 1 + j, -1.0 * lookups.heading, lookups.withheld, 0)
+        elif lookups.staircase[j]:
             w.rows.put(z, 1 + j, lookups.stair[j], z, 1 + j)
         elif lookups.integral[j]:
             w.field.integrate(j, slot, n, newest, t, c)

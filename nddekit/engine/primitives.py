@@ -214,19 +214,20 @@ class Field:
         """When a switch is first due in the trial step n; `end` if none is."""
         return end
 
-    def mark(
-        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, z: Bank
-    ) -> None:
-        """Set the shift of jump k to by_parent times its parent's, plus by_time δα_j.
-
-        Only `jumps` calls this and the next four.
-        """
+    def mark(self, k: int, slot: int, j: int, by_time: float, z: Bank) -> None:
+        """Set the shift of jump k to by_time δα_j. This and the next six are for `jumps`."""
         raise NotImplementedError
 
-    def unmark(
-        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, lam_z: Bank
-    ) -> None:
+    def unmark(self, k: int, slot: int, j: int, by_time: float, lam_z: Bank) -> None:
         """Transpose `mark`."""
+        raise NotImplementedError
+
+    def inherit(self, k: int, parent: int, factor: float) -> None:
+        """Add the parent's shift, times a factor, to that of jump k."""
+        raise NotImplementedError
+
+    def uninherit(self, k: int, parent: int, factor: float) -> None:
+        """Transpose `inherit`."""
         raise NotImplementedError
 
     def displace(self, k: int, out: Bank, i: int, slope: Bank, r: int) -> None:

@@ -24,13 +24,15 @@ class Wiring(NamedTuple):
     blur: Sequence[int]
     eager: Sequence[int]
     feeders: Sequence[int]
+    first_entry: Sequence[int]
+    end_entry: Sequence[int]
 
     @classmethod
     def of_delays(cls, count: int) -> "Wiring":
         """Constant delays of the state, and nothing else."""
         no = [False] * count
         zero = [0] * count
-        return cls(zero, no, [True] * count, no, no, no, no, no, zero, zero, zero)
+        return cls(zero, no, [True] * count, no, no, no, no, no, zero, zero, zero, zero, zero)
 
 
 class Problem(NamedTuple):

@@ -1,6 +1,7 @@
 """A lowered equation as code: one C function for the engine, and PyTorch functions."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -97,6 +98,10 @@ def compile_model(lowered: Lowered, sources: Sequence[str] | None = None) -> Pro
 
 def _wiring(lowered: Lowered, sources: Sequence[str]) -> Wiring:
     lookups = lowered.lookups
+    used = defaultdict(list)
+    for row, column in lowered.places.values():
+        used[row].append(column)
+    entries = [used[1 + j] for j in range(len(lookups))]
     return Wiring(
         source=[sources.index(lookup.source) for lookup in lookups],
         varying=[lookup.varying for lookup in lookups],
@@ -109,6 +114,8 @@ def _wiring(lowered: Lowered, sources: Sequence[str]) -> Wiring:
         blur=[lookup.blur for lookup in lookups],
         eager=[EAGER.get(lookup.source, 0) for lookup in lookups],
         feeders=feeders(lowered),
+        first_entry=[min(columns, default=0) for columns in entries],
+        end_entry=[max(columns, default=-1) + 1 for columns in entries],
     )
 
 

@@ -3,7 +3,6 @@
 Job 0 of the model's C function is f, and job 1 + j is α_j.
 """
 
-from nddekit.engine.mesh import NO_JUMP
 from nddekit.engine.primitives import SCRATCH_SLOT, Bank, Floats
 
 from . import jobs
@@ -154,37 +153,24 @@ def undrift(
         _pull_time(field, slot, j, lane, _product(field, lane, lam, i, slope, r), lam_z)
 
 
-def mark(
-    field: ModelField,
-    k: int,
-    parent: int,
-    by_parent: float,
-    slot: int,
-    j: int,
-    by_time: float,
-    z: Bank,
-) -> None:
+def mark(field: ModelField, k: int, slot: int, j: int, by_time: float, z: Bank) -> None:
     for lane in range(1, field.lanes):
-        inherited = 0.0 if parent == NO_JUMP else field.shifts[parent, lane]
-        field.shifts[k, lane] = by_parent * inherited + by_time * _push_time(
-            field, slot, j, lane, z
-        )
+        field.shifts[k, lane] = by_time * _push_time(field, slot, j, lane, z)
 
 
-def unmark(
-    field: ModelField,
-    k: int,
-    parent: int,
-    by_parent: float,
-    slot: int,
-    j: int,
-    by_time: float,
-    lam_z: Bank,
-) -> None:
+def unmark(field: ModelField, k: int, slot: int, j: int, by_time: float, lam_z: Bank) -> None:
     for lane in range(2):
-        if parent != NO_JUMP:
-            field.shifts[parent, lane] += by_parent * field.shifts[k, lane]
         _pull_time(field, slot, j, lane, by_time * field.shifts[k, lane], lam_z)
+
+
+def inherit(field: ModelField, k: int, parent: int, factor: float) -> None:
+    for lane in range(1, field.lanes):
+        field.shifts[k, lane] += factor * field.shifts[parent, lane]
+
+
+def uninherit(field: ModelField, k: int, parent: int, factor: float) -> None:
+    for lane in range(2):
+        field.shifts[parent, lane] += factor * field.shifts[k, lane]
 
 
 def displace(field: ModelField, k: int, out: Bank, i: int, slope: Bank, r: int) -> None:

@@ -123,9 +123,7 @@ class AutogradField(FollowedField):
     def undisplace(self, k: int, lam: Bank, i: int, slope: Bank, r: int) -> None:
         self.lam_shift = lam[i].reshape(self.sweep_lanes, -1) @ slope[r]
 
-    def unmark(
-        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, lam_z: Bank
-    ) -> None:
+    def unmark(self, k: int, slot: int, j: int, by_time: float, lam_z: Bank) -> None:
         self.lag_gradient[j] += by_time * self.lam_shift
 
     def measure(self, size: Any, error: Any) -> None:

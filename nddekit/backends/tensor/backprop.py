@@ -25,9 +25,11 @@ class GraphBank(list[Tensor]):
         return super().__getitem__(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if type(index) is tuple:  # all of a row's entries, which get new values and keep the graph
-            index = index[0]
-            value = value + (self[index] - self[index].detach())
+        if type(index) is tuple:  # entries, which get new values and keep the graph
+            index, entries = index
+            values = self[index].detach().clone()
+            values[entries] = value
+            value = values + (self[index] - self[index].detach())
         super().__setitem__(index, value)
 
 
@@ -103,13 +105,12 @@ class GraphField(FollowedField):
             shift = (alpha - alpha.detach()).to(self.rows.zero)
             out[i] = out[i] + slope[r].detach() * shift
 
-    def mark(
-        self, k: int, parent: int, by_parent: float, slot: int, j: int, by_time: float, z: Bank
-    ) -> None:
+    def mark(self, k: int, slot: int, j: int, by_time: float, z: Bank) -> None:
         alpha = self.alphas[slot, j]
-        self.shifts[k] = by_parent * self.shifts.get(parent, 0.0) + by_time * (
-            alpha - alpha.detach()
-        )
+        self.shifts[k] = by_time * (alpha - alpha.detach())
+
+    def inherit(self, k: int, parent: int, factor: float) -> None:
+        self.shifts[k] = self.shifts[k] + factor * self.shifts[parent]
 
     def displace(self, k: int, out: Bank, i: int, slope: Bank, r: int) -> None:
         out[i] = out[i] + slope[r].detach() * self.shifts[k]

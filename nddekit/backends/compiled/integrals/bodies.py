@@ -11,13 +11,15 @@ from numpy.polynomial.legendre import Legendre, legvander
 
 from nddekit.engine.mesh import NO_JUMP, TERMS, position, powers, rates
 from nddekit.engine.outcome import NO_LOOKUP
-from nddekit.engine.primitives import LAG_SLOT, SCRATCH_SLOT
+from nddekit.engine.parts import HALVES, has_parts, sum_parts, weigh
+from nddekit.engine.primitives import LAG_SLOT, SCRATCH_SLOT, Bank
 
 from ..field import _pull, _push, _run
 from ..jit import inlined, shared
 from ..memory import CompiledWork
 from .records import NODES, Body
 from .routines import rtol_of, tolerance_of
+from .shifts import move_with, move_with_part
 
 NO_BREAK = -1
 SERIES_SLACK = 10.0  # as the terms that are left out are smaller, and mostly integrate to 0
@@ -151,9 +153,7 @@ def read_leap(w: CompiledWork, body: Body, piece: int, crossed: int) -> None:
     w.rows.clear(body.leap)
     if body.landmark != NO_LOOKUP:
         w.field.drift(LAG_SLOT, body.landmark, body.z, body.leap, 0, body.spare, 0)
-    if w.breaks.jump[crossed] != NO_JUMP:
-        w.rows.put(body.spare, 0, -1.0, body.spare, 0)
-        w.field.displace(w.breaks.jump[crossed], body.leap, 0, body.spare, 0)
+    move_leap(w, body, piece, w.breaks.jump[crossed], body.leap, 0)
     for entry in range(body.values.shape[1]):
         body.values[0, entry] = body.leap[0, body.place[entry]]
 
@@ -166,6 +166,30 @@ def unread_leap(w: CompiledWork, body: Body, piece: int, crossed: int, weight: f
         body.lam_leap[0, body.place[entry]] = weight * body.lam[entry]
     if body.landmark != NO_LOOKUP:
         w.field.undrift(LAG_SLOT, body.landmark, body.lam_leap, 0, body.spare, 0, body.lam_z)
-    if w.breaks.jump[crossed] != NO_JUMP:
-        w.rows.put(body.spare, 0, -1.0, body.spare, 0)
-        w.field.undisplace(w.breaks.jump[crossed], body.lam_leap, 0, body.spare, 0)
+    move_leap(w, body, piece, w.breaks.jump[crossed], body.lam_leap, 1)
+
+
+@shared
+def move_leap(w: CompiledWork, body: Body, piece: int, jump: int, out: Bank, backward: int) -> None:
+    """Take from `out` the leap that has been measured, times its shift. Or do the transpose."""
+    if not has_parts(w, jump, 0):
+        if jump != NO_JUMP:
+            move_with(w, jump, -1.0, body.spare, out, 0, backward)
+        return
+    for part in range(HALVES * w.rows.states):
+        if weigh(w, jump, 0, part) != 0:
+            read_partway(w, body, piece, jump, part, 0)
+            read_partway(w, body, piece, jump, part + 1, 1)
+            for i in range(body.columns):
+                body.spare[0, i] = body.values[0, i] - body.values[1, i]
+            move_with_part(w, jump, weigh(w, jump, 0, part), body.spare, out, 0, backward)
+
+
+@shared
+def read_partway(w: CompiledWork, body: Body, piece: int, jump: int, part: int, node: int) -> None:
+    """values[node] = g just before one part of the jump at the start of a piece."""
+    row = 1 + body.landmark
+    sum_parts(w, jump, 0, part, HALVES * w.rows.states, body.withheld)
+    w.rows.put(body.z, row, 1.0, w.mesh.coef[piece], 0)
+    w.rows.add(body.z, row, -1.0, body.withheld, 0)
+    _run(w.field, body.job, SCRATCH_SLOT, 0.0, body.z, body.values[node])

@@ -6,12 +6,15 @@ from nddekit.engine.crossings import CROOKED
 from nddekit.engine.lookups import level_ahead, unlook
 from nddekit.engine.mesh import NEAR, NO_JUMP
 from nddekit.engine.outcome import NO_LOOKUP
+from nddekit.engine.parts import HALVES, has_parts, sum_parts, weigh
+from nddekit.engine.primitives import Bank
 
 from ..jit import inlined, shared
 from ..memory import CompiledWork
 from .panels import SLOT, evaluate, settle_at, strays, take_node, tilt
 from .records import IntegralWork
 from .routines import SOFT_SHAPE, is_stage, softened_power
+from .shifts import move_with, move_with_part
 
 NARROWEST = 1e-12  # of v, or else
 NARROWEST_AT_ZERO = 1e-100
@@ -81,8 +84,14 @@ def cross(w: CompiledWork, q: IntegralWork, inside: float, outside: float) -> No
         speed = speed_of(q, j, v, way)
     share = pole_share(w, q, j, v, way)
     if abs(speed) > 0:
-        q.rows.put(leap, 0, math.copysign(1.0, outside - inside) * share / speed, leap, 0)
-        move_leap(w, q, j, jump)
+        factor = math.copysign(1.0, outside - inside) * share / speed
+        q.rows.put(leap, 0, factor, leap, 0)
+        move_leap(w, q, j)
+        out = w.sweep.lam_z if quadrature.backward else w.step.z
+        if has_parts(w, jump, q.lookups.neutral[j]):
+            move_parts(w, q, j, jump, outside, factor, out)
+        elif jump != NO_JUMP:
+            move_with(w, jump, -1.0, leap, out, 1 + quadrature.lookup, quadrature.backward)
     settle_at(q, outside)
 
 
@@ -127,8 +136,8 @@ def jump_passed(q: IntegralWork, j: int) -> int:
 
 
 @shared
-def move_leap(w: CompiledWork, q: IntegralWork, j: int, jump: int) -> None:
-    """Add `leap` times δα_j - δT to the integral, or in a sweep do the transpose of that."""
+def move_leap(w: CompiledWork, q: IntegralWork, j: int) -> None:
+    """Add `leap` times δα_j to the integral, or in a sweep do the transpose of that."""
     quadrature = q.quadrature
     leap = quadrature.leap
     row = 1 + quadrature.lookup
@@ -138,13 +147,32 @@ def move_leap(w: CompiledWork, q: IntegralWork, j: int, jump: int) -> None:
         unlook(q, SLOT)
     else:
         q.field.drift(SLOT, j, q.step.z, w.step.z, row, leap, 0)
-    if jump == NO_JUMP:
-        return
-    q.rows.put(leap, 0, -1.0, leap, 0)
-    if quadrature.backward:
-        w.field.undisplace(jump, w.sweep.lam_z, row, leap, 0)
-    else:
-        w.field.displace(jump, w.step.z, row, leap, 0)
+
+
+@shared
+def move_parts(
+    w: CompiledWork, q: IntegralWork, j: int, jump: int, outside: float, factor: float, out: Bank
+) -> None:
+    """Take from the integral each part of the leap, times the factor and its own δT."""
+    quadrature = q.quadrature
+    lookups = q.lookups
+    neutral = lookups.neutral[j]
+    end = HALVES * lookups.end_entry[j]
+    settle_at(q, outside)
+    lookups.heading = 1 if place_of(q, j) > quadrature.passed[j] else -1
+    lookups.partway = 1 + j
+    for part in range(HALVES * lookups.first_entry[j], end):
+        if weigh(w, jump, neutral, part) != 0:
+            q.rows.clear(quadrature.leap)
+            for passed in range(2):
+                sum_parts(w, jump, neutral, part + passed, end, lookups.withheld)
+                settle_at(q, outside)
+                evaluate(q, outside)
+                q.rows.add(quadrature.leap, 0, factor * (1 - 2 * passed), quadrature.node, 0)
+            size = weigh(w, jump, neutral, part)
+            row = 1 + quadrature.lookup
+            move_with_part(w, jump, size, quadrature.leap, out, row, quadrature.backward)
+    lookups.partway = 0
 
 
 @inlined

@@ -86,6 +86,7 @@ class Body:
     response: Floats = sized("columns")  # how much g changes as the source changes by its own size
     spare: Bank = sized(1, "row")
     leap: Bank = sized(1, "row")
+    withheld: Bank = sized(1, "row")  # as in `Lookups`
 
     lam: Floats = sized("sweep entries")
     lam_z: Bank = sized("x and lookups", "sweep row")
