@@ -120,3 +120,14 @@ def test_two_neutral_delays_of_which_one_is_twice_the_other(near, far, span):
 
     expected = {"one": slope(1e-3, 0), "two": slope(0, 1e-3)}
     assert gradient(echoes(), [0.0], span) == approx(expected, rel=1e-4)
+
+
+def test_a_neutral_term_that_reads_two_doses_whose_size_depends_on_the_time():
+    @nk.equation(inputs=["dose"])
+    def drug(t, a, effect, dose, first=0.5, second=0.5):
+        return t * dose(t - first) + dose(t - second) - a(t), a(t - 2).diff(t)
+
+    # The slope between the doses adds up to J (exp(-age) - 1) for each, where the age is 1.5.
+    decay = np.exp(-1.5)
+    expected = {"first": decay - 1 + 0.5 * decay, "second": decay}
+    assert gradient(drug(), [0, 0], 4.0, inputs=ONE_DOSE) == approx(expected, rel=1e-4)

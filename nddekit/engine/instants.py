@@ -98,6 +98,7 @@ def give_round(w: Work, n: int) -> bool:
 
     for k in range(first, jumps.count):
         w.rows.put(jumps.before, k, 1.0, w.step.k, 0)
+        w.rows.put(jumps.trend, k, 1.0, jumps.size, k)
         hold(w, n)
         probe(w, n, 0.0)
         add_rate(w, k, 1.0)

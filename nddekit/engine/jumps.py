@@ -57,6 +57,7 @@ class Jumps:
     listed: Ints = sized("pieces")  # whether it is its round's first event, which the user sees
     before: Bank = sized("pieces", "row")  # the state that its impulse was added to
     leap: Bank = sized("pieces", "row")  # and what was added
+    trend: Bank = sized("pieces", "row")  # dJ/dt
     pushed: int  # how many events' times the loss depends on
     pushes: Floats = sized("swept pieces")  # minus its derivative in each of them
 

@@ -44,6 +44,15 @@ def is_maker(w: Work, k: int, neutral: int) -> bool:
     return w.jumps.abrupt[k] != 0 if neutral else w.jumps.impulse[k] != NO_IMPULSE
 
 
+def leap_of(w: Work, k: int, neutral: int, i: int) -> float:
+    """What such a jump adds to entry i."""
+    jumps = w.jumps
+    if not neutral:
+        return w.rows.worst(jumps.leap[k][i])
+    trend = 0.0 if jumps.impulse[k] == NO_IMPULSE else w.rows.worst(jumps.trend[k][i])
+    return trend - w.rows.worst(jumps.size[k][i])
+
+
 def weigh(w: Work, jump: int, neutral: int, part: int) -> float:
     """Return the size of a part, and put each jump's share of that in `Jumps.share`."""
     jumps = w.jumps
@@ -52,9 +61,7 @@ def weigh(w: Work, jump: int, neutral: int, part: int) -> float:
     net = 0.0
     gross = 0.0
     for k in range(first, end):
-        jumps.share[k] = 0.0
-        if is_maker(w, k, neutral):
-            jumps.share[k] = w.rows.worst(-jumps.size[k][i] if neutral else jumps.leap[k][i])
+        jumps.share[k] = leap_of(w, k, neutral, i) if is_maker(w, k, neutral) else 0.0
         net += jumps.share[k]
         gross += abs(jumps.share[k])
 
