@@ -11,6 +11,7 @@ import sympy
 import torch
 from pytest import approx
 from scipy.integrate import quad
+from scipy.special import gammainc
 
 import nddekit as nk
 from nddekit import systems
@@ -186,6 +187,35 @@ def test_a_switch_before_the_first_sample_on_a_clock_that_is_far_from_zero(switc
     t = switch + np.arange(20.0, 110.0)
     result = nk.fit(heated(), t, 2 * (1 - np.exp(-(t - switch - 7) / 20)), history=0)
     assert result.params == approx({"gain": 2, "lag": 20, "dead": 7}, rel=1e-4)
+
+
+@pytest.mark.parametrize("first", [0.0, 3.0], ids=["after the first sample", "before it"])
+def test_a_switch_under_a_gamma_kernel_whose_shape_is_fitted(first):
+    @nk.equation
+    def absorbed(t, x, start=1.5, mean=2.5, shape=2.0):
+        return nk.average(lambda s: 1.0 * (t - s > start), nk.Gamma(mean, shape)) - 0.2 * x(t)
+
+    t = np.arange(first, 15.0, 0.25)
+    since = np.maximum(t - 1, 0)  # the kernel has the shape 3 and the rate 1.5
+    cleared = np.exp(-0.2 * since) * (1.5 / 1.3) ** 3 * gammainc(3, 1.3 * since)
+    result = nk.fit(absorbed(), t, (gammainc(3, 1.5 * since) - cleared) / 0.2, history=0)
+    assert result.params == approx({"start": 1, "mean": 2, "shape": 3}, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        lambda t, c: t - np.maximum(c, -30),
+        lambda t, c: abs(c) * (t - c),
+        lambda t, c: t - c - np.floor(c / 100) - 1,
+        lambda t, c: 2**c * (t - c),
+    ],
+    ids=["maximum", "abs", "floor", "power"],
+)
+def test_a_switch_before_the_first_sample_whose_time_is_a_function_of_a_parameter(argument):
+    model = nk.equation(lambda t, x, c=-4.0, k=0.2: 1.0 * (argument(t, c) > 0) - k * x(t))()
+    result = nk.fit(model, T, (1 - np.exp(-0.3 * (T + 3))) / 0.3, history=0)
+    assert result.params == approx({"c": -3, "k": 0.3}, rel=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(3))

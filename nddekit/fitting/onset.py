@@ -14,6 +14,7 @@ from sympy.core.function import AppliedUndef
 from nddekit.errors import SolveError
 from nddekit.models.lowering import T
 from nddekit.models.rewriting import CORNER, JUMP
+from nddekit.models.vectorised import Vectorised
 
 from .data import Record
 from .likelihood import Note
@@ -100,8 +101,13 @@ def _before_switches(setup: Setup, t0: float) -> Iterator[float]:
     lowered = setup.equation.lowered
     values = setup.parameters.values(setup.box.start[None], 0)[0, 0]
     start = {place: values[column] for place, (row, column) in lowered.places.items() if row < 0}
-    for lookup in lowered.lookups:
-        g = lookup.time.xreplace(start) if lookup.source in (JUMP, CORNER) else None
-        if g is not None and g.free_symbols == {T} and g.diff(T).is_number:
-            thrown = float(-g.subs(T, 0) / g.diff(T))
-            yield thrown - (t0 - thrown)
+    switches = [lookup.time for lookup in lowered.lookups if lookup.source in (JUMP, CORNER)]
+    clocks = [g for g in switches if g.free_symbols - start.keys() == {T}]
+    lines = [g for g in clocks if not g.diff(T).has(T)]
+    if not lines:
+        return
+    heights, slopes = Vectorised(lines, [T, *start], by=[T]).with_slopes([t0, *start.values()])
+    for height, slope in zip(heights, slopes[:, 0], strict=True):
+        if slope and np.isfinite([height, slope]).all():
+            elapsed = float(height / slope)  # from the throw until t0
+            yield t0 - 2 * elapsed
