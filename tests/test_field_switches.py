@@ -312,6 +312,59 @@ def test_a_narrow_window_behind_a_corner(centre, gradient):
     assert (z.item(), *slopes(z, tau, c)) == approx((0.01, 0, 2), abs=1e-7)
 
 
+CORNERS = {
+    "clamp": lambda g: g.clamp(0, 1),
+    "clamp from below": lambda g: g.clamp(min=0),
+    "clamp from above": lambda g: g.clamp(max=0),
+    "relu": torch.relu,
+    "relu6": lambda g: nn.functional.relu6(6 * g),
+    "leaky_relu": nn.functional.leaky_relu,
+    "hardtanh": nn.functional.hardtanh,
+    "abs": torch.abs,
+    "maximum": lambda g: g.maximum(torch.zeros_like(g)),
+    "minimum": lambda g: g.minimum(torch.zeros_like(g)),
+    "fmax": lambda g: g.fmax(torch.zeros_like(g)),
+    "fmin": lambda g: g.fmin(torch.zeros_like(g)),
+}
+
+
+@pytest.mark.parametrize("time", [0.0, 2.0], ids=["at the start", "on a breakpoint"])
+@pytest.mark.parametrize("way", [1, -1], ids=["rising", "falling"])
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_stage_that_lies_exactly_on_a_corner(name, way, time):
+    """x is the integral of f(t - on), so its slope in `on` is the fall of f over the span."""
+    on = leaf(time)
+
+    def field(t, x, y):
+        return CORNERS[name](way * (t - on))
+
+    fall = field(0.0, None, None) - field(3.5, None, None)
+    assert slopes(end(field, 1.0, 3.5, 1.0), on) == approx([fall.item()], abs=1e-10)
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_an_argument_that_rests_on_a_corner_has_the_slope_that_autograd_gives(name):
+    k = leaf(0.0)
+    (slope,) = slopes(CORNERS[name](k), k)
+    assert slopes(end(lambda t, x: CORNERS[name](k * t), 1.0, 2), k) == approx([2 * slope])
+
+
+def test_a_ramp_that_begins_and_ends_on_breakpoints():
+    on, k = leaf(2.0), leaf(1.3)
+    t = torch.linspace(0, 8.3, 12, dtype=F64)
+
+    def response(since):
+        """That of x' = relu(since) - 0.6 y, by the method of steps."""
+        terms = (
+            (-0.6) ** j * (since - j).relu() ** (j + 2) / math.factorial(j + 2) for j in range(8)
+        )
+        return sum(terms)
+
+    model = nk.DDE(lambda t, x, y: k * torch.clamp(t - on, 0, 1) - 0.6 * y, 1.0)
+    exact = k * (response(t - on) - response(t - on - 1))
+    assert slopes(nk.solve(model, 0.0, t).x, on, k) == approx(slopes(exact, on, k), rel=1e-6)
+
+
 UNIT_STEPS = {
     "relu": lambda y, c: (y - c).relu() > 0,
     "clamp": lambda y, c: (y - c).clamp(min=0).sign(),

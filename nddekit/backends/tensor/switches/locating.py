@@ -57,6 +57,9 @@ class Search:
         # An entry may start just outside, where the last crossing left it.
         g, natural = self._read(0.0)
         self.fence = np.where(natural != self.level, self._beyond(g), -np.inf)
+        # One that is exactly on a corner has not yet turned it, and keeps the slope of its side.
+        corner = np.repeat([form.corner for form in forms], self.sizes)[self.chosen]
+        self.fence[corner] = np.maximum(self.fence[corner], 0)
 
     def _join(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)[self.chosen]

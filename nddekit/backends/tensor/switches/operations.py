@@ -137,10 +137,26 @@ def _hardshrink(input: Tensor, lambd: float = 0.5) -> Form:
 
 
 def _corner(argument: Tensor, above: Operand, below: Operand) -> Form:
+    """A corner on which autograd takes the slope of `below`.
+
+    A stage may lie exactly on a corner. It has the slope of its step only if each level, that of
+    the corner itself too, stands for the slope that autograd gives there.
+    """
+
     def result(level: Tensor) -> Tensor:
         return torch.where(level, above, below)
 
     return Form(argument, argument > 0, TWO_SIDES, result, corner=True)
+
+
+def _even_corner(argument: Tensor, above: Tensor, below: Tensor, plain: Tensor) -> Form:
+    """A corner on which the `plain` result has the mean of both slopes, so it is a cell itself."""
+
+    def result(level: Tensor) -> Tensor:
+        return torch.where(level == 1, plain, torch.where(level == 2, above, below))
+
+    level = (argument > 0).long() + (argument >= 0)
+    return Form(argument, level, THREE_SIGNS, result, corner=True)
 
 
 def _leaky(input: Tensor, negative_slope: Operand = 0.01, inplace: bool = False) -> Form:
@@ -153,30 +169,36 @@ def _prelu(input: Tensor, weight: Tensor) -> Form:
 
 
 def _larger(input: Tensor, other: Operand = None, *_: Any, **__: Any) -> Form | None:
-    return _corner(input - other, input, other) if isinstance(other, Tensor) else None
+    if not isinstance(other, Tensor):
+        return None
+    return _even_corner(input - other, input, other, input.maximum(other))
 
 
 def _smaller(input: Tensor, other: Operand = None, *_: Any, **__: Any) -> Form | None:
-    return _corner(input - other, other, input) if isinstance(other, Tensor) else None
+    if not isinstance(other, Tensor):
+        return None
+    return _even_corner(input - other, other, input, input.minimum(other))
 
 
 def _clamp(input: Tensor, min: Operand = None, max: Operand = None) -> Form:
     if max is None:
-        return _corner(input - min, input, min)
+        return _corner(min - input, min, input)
     if min is None:
         return _corner(input - max, max, input)
 
-    def result(level: Tensor) -> Tensor:
-        return torch.where(level[1], max, torch.where(level[0], input, min))
+    def result(outside: Tensor) -> Tensor:
+        return torch.where(outside[1], max, torch.where(outside[0], min, input))
 
-    argument = torch.stack(torch.broadcast_tensors(input - min, input - max))
+    argument = torch.stack(torch.broadcast_tensors(min - input, input - max))
     return Form(argument, argument > 0, TWO_SIDES, result, corner=True)
 
 
 def _hardtanh(
     input: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False
 ) -> Form:
-    return _clamp(input, min_val, max_val)
+    """A clamp, except that autograd takes it to be flat on its corners."""
+    clamp = _clamp(input, min_val, max_val)
+    return clamp._replace(level=clamp.argument >= 0)
 
 
 def by_name(table: dict[str, Any]) -> dict[str, Any]:
@@ -230,13 +252,15 @@ UNDIFFERENTIABLE |= {"normalize"}  # whose own slope is huge within SHARP of zer
 # the gradient, whose integrand jumps there.
 CORNERS: dict[str, Callable[..., Form | None]] = by_name(
     {
-        "abs absolute": lambda input: _leaky(input, -1),
-        "relu": lambda input, inplace=False: _clamp(input, 0),
-        "relu6": lambda input, inplace=False: _clamp(input, 0, 6),
+        "abs absolute": lambda input: _even_corner(input.clone(), input, -input, input.abs()),
+        "relu": lambda input, inplace=False: _corner(input.clone(), input, 0),
+        "relu6": lambda input, inplace=False: _hardtanh(input, 0, 6),
         "leaky_relu": _leaky,
         "prelu": _prelu,
-        "max maximum fmax": _larger,
-        "min minimum fmin": _smaller,
+        "max maximum": _larger,
+        "min minimum": _smaller,
+        "fmax": lambda input, other: _clamp(input, other),
+        "fmin": lambda input, other: _clamp(input, None, other),
         "clamp clip clamp_min": _clamp,
         "clamp_max": lambda input, max: _clamp(input, None, max),
         "hardtanh": _hardtanh,
