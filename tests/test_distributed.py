@@ -14,6 +14,7 @@ from scipy.special import gammainc
 import nddekit as nk
 from nddekit import widgets
 from nddekit.backends.compiled.integrals import panels
+from nddekit.engine.mesh import SPAN_RESOLUTION
 from nddekit.models.pieces import Past
 from nddekit.solver.simulator import Simulator
 
@@ -400,6 +401,22 @@ def test_neutral_terms_inside_and_beside_a_window():
         return c * x(t - 0.77).diff(t) - x(t) - (x(t - near) - x(t - far)) / (far - near)
 
     same(spread(), 1.0, plain(), 1.0)
+
+
+@pytest.mark.parametrize("gap", np.linspace(-1.6, 1.6, 9))
+def test_a_jump_leaves_the_kernel_all_but_when_a_breakpoint_enters_it(gap):
+    """x falls from 2 to 1 in the history. So z gains 1 for each unit of the delay."""
+
+    @nk.equation
+    def gathering(t, x, z, tau=2.1):
+        return 0, nk.average(lambda s: x(t - s), nk.Uniform(tau, tau + 1))
+
+    span = 8
+    fall = -1 + gap * SPAN_RESOLUTION * span
+    history = nk.Series([-5, fall, 0], [[2, 0], [1, 0], [1, 0]], "previous")
+    model = gathering()
+    nk.solve(model, history, [0, span]).x[-1, 1].backward()
+    assert model.tau.grad.item() == pytest.approx(1, rel=1e-6)
 
 
 def test_an_input_that_steps_is_averaged():

@@ -45,6 +45,7 @@ ORDER = 12  # at which an error is taken to grow with the panel's width
 SLOPE_SLACK = 100.0  # times the integral's tolerance, for its derivatives
 PIECES_PER_GAP = 3  # that a lookup may pass from one node to the next
 GAUGE_PER_PANEL = 3.0  # times what a gauge may move in a step
+TILT = 1.5  # resolutions, as a step starts up to one of them before a breakpoint that it has passed
 
 SLOT = SCRATCH_SLOT  # each node is transposed as soon as it has been evaluated
 
@@ -72,7 +73,7 @@ def time_of(q: IntegralWork, j: int) -> float:
 @inlined
 def tilt(q: IntegralWork) -> float:
     """By how much."""
-    return (0.5 - q.quadrature.fraction) * q.mesh.resolution
+    return (1 - 2 * q.quadrature.fraction) * TILT * q.mesh.resolution
 
 
 @shared
