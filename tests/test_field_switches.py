@@ -387,6 +387,16 @@ def test_a_step_behind_a_corner_or_at_a_learned_edge(name, stepping):
     assert (z.item(), *slopes(z, tau, c)) == approx((1.87, -1, -1))
 
 
+@STEPPING
+@pytest.mark.parametrize(("delay", "edge"), [(0.5, 1.0), (0.7, 0.7)])
+@pytest.mark.parametrize("name", ["relu", "clamp", "falling clamp", "sign"])
+def test_a_step_that_falls_on_a_breakpoint_counts_once(name, delay, edge, stepping):
+    steps = UNIT_STEPS | {"sign": lambda y, c: (1 + (y - c).sign()) / 2}
+    tau, c = leaf(delay), leaf(edge)
+    z = end(ramp(steps[name], c), [0.0, 0.0], 3, tau, **stepping)[1]
+    assert (z.item(), *slopes(z, tau, c)) == approx((3 - delay - edge, -1, -1))
+
+
 UNSEEN = {
     "quotient": lambda y, c: (y - c).sin() * ((y - c) ** 2).rsqrt(),
     "norm": lambda y, c: (y - c) / (y - c).norm(),

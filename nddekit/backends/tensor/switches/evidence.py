@@ -86,11 +86,13 @@ class Suspect:
         return False
 
     def _jumps_at(self, trial: Trial, entry: int, noise: float) -> bool:
-        crossing = Search(trial, [self.key], entry).first()
+        moment = sliver(torch.finfo(trial(0.0).value.dtype).eps)
+        # Rounding may put a crossing between the end of this step and the start of the next.
+        crossing = Search(trial, [self.key], entry).first([1 + moment])
         if crossing is None:
             return False
         # The crossing may have been placed just on zero, where heaviside(g, 0) has yet to jump.
-        beyond = crossing.high + sliver(torch.finfo(trial(0.0).value.dtype).eps)
+        beyond = crossing.high + moment
         jump = largest(trial(beyond).value - trial(crossing.low).value)
         slope = max(largest(trial(theta).value - trial(0.0).value) for theta in (0.5, 1.0))
         if jump > noise + STEEPEST * slope * (beyond - crossing.low):

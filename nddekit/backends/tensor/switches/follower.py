@@ -361,6 +361,8 @@ class Follower:
         self.throws += 1
         if self.throws > MOST_CORNER_STOPS:
             self.register.corners = False
+        if throw.jumped and self.register.gates & due.entries.keys():
+            self.register.hold_thrown(throw.first, throw.last)
         self.held = self.register.to_hold(throw.last)
         halts.land(w, n, throw, functools.partial(self._read_at, n))
         w.mesh.rough[n] = 1

@@ -149,6 +149,13 @@ class Register:
         if switch.form.argument.requires_grad or not switch.clock:
             self.lose((RANDOM if self.w.options.tracking else UNTRACKED).format(switch.name))
 
+    def hold_thrown(self, before: Reading, after: Reading) -> None:
+        """Hold the suspects that have jumped with a throw, or their jump might count again."""
+        for key in self.suspects.keys() & before.switches.keys() & after.switches.keys():
+            if not torch.equal(before.switches[key].level, after.switches[key].level):
+                self.late |= self.suspects.pop(key).tests > 0
+                self.jumpy.add(key)
+
     def due(self, accurate: bool) -> list[Suspect]:
         """The suspects to test on this trial step."""
         return [] if self.corners else [s for s in self.suspects.values() if s.due(accurate)]
