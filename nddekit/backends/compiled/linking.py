@@ -17,6 +17,7 @@ from numba.core import event
 from numba.core.codegen import CodeLibrary, JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.typing import templates
 from numba.cpython import slicing
 
 
@@ -77,6 +78,13 @@ class Callee(JITCodeLibrary):
 class Entry(JITCodeLibrary):
     """The code of the function that Python calls."""
 
+    def finalize(self) -> None:
+        """Link all its callees in one go, or each would bring its own copy of those they share."""
+        callees = Callee(self._codegen, "callees")
+        callees._linking_libraries = self._linking_libraries
+        self._linking_libraries = [callees]
+        super().finalize()
+
     def _optimize_final_module(self) -> None:
         """Its callees are its alone, so LLVM may drop their unused arguments and error codes."""
         for function in self._final_module.functions:
@@ -115,8 +123,13 @@ def as_one_unit(entry: str, what: str, vector_loops: bool = False) -> Iterator[N
     def create_library(name: str, **options: Any) -> CodeLibrary:
         return (Entry if name == entry else Callee)(codegen, name, **options)
 
+    # Numba would compile a function again for each caller whose options differ, as in inlining.
+    same_options = mock.Mock()
+    same_options.ConfigStack.top_or_none = lambda: ("one unit", vector_loops)
+
     with (
         global_compiler_lock,
+        mock.patch.object(templates, "targetconfig", same_options),
         mock.patch.object(codegen, "create_library", create_library),
         mock.patch.object(numba.config, "LOOP_VECTORIZE", int(vector_loops)),
         mock.patch.object(slicing, "fix_index", lambda builder, index, size: index),
