@@ -229,6 +229,27 @@ def test_the_time_at_which_an_instrument_jumps(seed):
     assert result.interval("c") == approx((t[48], t[49]), abs=0.05)
 
 
+@pytest.mark.parametrize("origin", [100, 2000, -500, 1.7e6])
+def test_the_time_of_a_step_is_found_wherever_the_clock_starts(origin):
+    model = nk.equation(lambda t, x, k=1.0, on=1.0: 1.0 * (t > on) - k * x(t))()
+    t = np.arange(0, 20.1, 0.5)
+    exact = 2 * (1 - np.exp(-0.5 * np.maximum(t - 8.2, 0)))
+    result = nk.fit(model, origin + t, np.random.default_rng(0).normal(exact, 0.01), history=0)
+    assert [result.params["k"], result.params["on"] - origin] == approx([0.5, 8.2], rel=0.01)
+
+
+def test_the_year_in_which_an_instrument_jumps():
+    t = np.linspace(0, 20, 121)
+    data = np.random.default_rng(0).normal(2 * np.exp(-0.2 * t) + 0.4 * (t > 8.1), 0.02)
+    model = nk.equation(lambda t, x, k=1.0: -k * x(t))()
+
+    def instrument(t, x, b=0.1, c=5.0):
+        return x + b * (t > c)
+
+    result = nk.fit(model, 2000 + t, data, history=2, observe=instrument)
+    assert t[48] <= result.params["c"] - 2000 < t[49]
+
+
 def test_pi_in_the_history_is_the_number():
     t = np.linspace(0, 5, 30)
     model = nk.equation(lambda t, x, k=1.0: -k * x(t))()

@@ -13,6 +13,7 @@ from nddekit.models.cases import Cases
 from nddekit.models.distributed import Distributed, FiniteIntegral, GammaAverage, Lag
 
 from .data import Clock
+from .moments import as_moment, moments
 from .setup import Setup
 from .unknowns import Parameter, Parameters
 
@@ -32,6 +33,7 @@ def bounded(setup: Setup, bounds: Mapping[str, Any]) -> Setup:
     for name in bounds:
         require_known(name, setup.parameters.aliases, "parameter to bound")
     typical = typical_sizes(setup)
+    timing = moments(setup)
     clock = setup.records[0].clock
     members = []
     for parameter in setup.parameters:
@@ -39,6 +41,8 @@ def bounded(setup: Setup, bounds: Mapping[str, Any]) -> Setup:
             given = next((bounds[name] for name in parameter.aliases if name in bounds), None)
             low, high = _pair(parameter, given, clock)
             parameter = replace(parameter, low=low, high=high, typical=typical[parameter.symbol])
+            if parameter.symbol in timing and not (parameter.delay or parameter.shape):
+                parameter = as_moment(parameter, *timing[parameter.symbol])
             parameter = _closed(parameter, setup.longest_lag)
         members.append(parameter)
     return replace(setup, parameters=Parameters(tuple(members)))
@@ -75,7 +79,7 @@ def _closed(parameter: Parameter, longest_lag: float) -> Parameter:
         value = float(np.clip(parameter.value, low, high))
         closed = replace(parameter, value=value, low=low, high=high, chosen=chosen)
         return replace(closed, typical=USUAL_SHAPE, unit=low)
-    sizes = [parameter.value, parameter.typical, low, high]
+    sizes = [parameter.value, parameter.typical, low, high, *parameter.moment]
     far = ROOM * max(abs(size) for size in sizes if np.isfinite(size))
     if chosen[0]:
         low = 0.0 if parameter.lag else -far

@@ -11,6 +11,7 @@ TOUCHING = 1e-4  # of the search coordinate: this near to a bound is on it
 # The chances with which each entry of a random start is drawn in each way.
 EVENLY = 0.35  # spread evenly between its bounds, and not evenly in the search coordinate
 NEAR_TYPICAL = 0.15  # near a likely size, although the user gave both bounds
+IN_RECORD = 0.7  # of one that says when something happens
 KEEP_START = 0.05
 KEEP_MEASURED = 0.5
 
@@ -72,6 +73,11 @@ class Box:
         inside = (self.low < likely) & (likely < self.high)
         vague = np.array([any(p.chosen) and not p.lag for p in self.parameters])
         z = np.where(inside & (vague | (rng.random(shape) < NEAR_TYPICAL)), likely, z)
+
+        for q, parameter in enumerate(self.parameters):
+            if parameter.moment and any(parameter.chosen):
+                within = rng.uniform(*parameter.moment, count)
+                z[:, q] = np.where(rng.random(count) < IN_RECORD, within, z[:, q])
 
         keep = [KEEP_MEASURED if p.measured else KEEP_START for p in self.parameters]
         noise = np.array([p.nuisance for p in self.parameters])

@@ -26,7 +26,10 @@ def change_points(setup: Setup) -> list[int]:
 def scanned(objective: LossFunction, box: Box, z: np.ndarray, q: int) -> Pool:
     """The best trial as parameter q of z goes through its bounds, while the others follow."""
     best = Pool(z[None], objective(z[None], False).loss)
-    low, high = box.squash(box.low)[q], box.squash(box.high)[q]
+    ends = np.array([box.low, box.high])
+    if box.parameters[q].moment:
+        ends[:, q] = box.parameters[q].moment
+    low, high = box.squash(box.clip(ends))[:, q]
     for count in SCANS:
         u = np.tile(box.squash(best.z[0]), (count, 1))
         u[:, q], gap = np.linspace(low, high, count, retstep=True)

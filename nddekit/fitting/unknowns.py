@@ -28,6 +28,7 @@ class Parameter:
     delay: bool = False  # whether it takes part in a delayed time
     lag: bool = False  # whether it is a length of time in its own right, and so not negative
     shape: bool = False  # whether it is the shape of a gamma kernel, and so positive
+    moment: tuple[float, ...] = ()  # if it times something, the values that span the records
     measured: bool = False  # whether `value` was read from the data
     nuisance: bool = False  # whether it belongs to the noise, and is left out of `params`
 
