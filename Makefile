@@ -3,7 +3,7 @@ RUN := .venv/bin/python
 ENGINE_TESTS := tests/test_reference.py tests/test_known_faults.py tests/test_equations.py \
 	tests/test_histories.py tests/test_properties.py tests/test_forcing.py tests/test_impulses.py \
 	tests/test_stiffness.py tests/test_kinds.py tests/test_taped_histories.py tests/test_plateaus.py \
-	tests/test_halts.py tests/test_coincidences.py
+	tests/test_halts.py tests/test_coincidences.py tests/test_ties.py
 # Two processes, with a thread each: PyTorch's threads crawl when they share a core.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q -n 2
 

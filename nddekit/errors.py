@@ -22,7 +22,8 @@ STIFF_FIELD = " A stiff model needs implicit steps: write it as an nk.equation."
 SINGULAR = (
     "The gradient would be wrong, since finer steps hardly lessen its error. The right-hand side "
     "seems to have an infinite slope, as abs(y)**0.5 has at y = 0. An nk.equation can "
-    "differentiate a root whose base passes through zero. Or round it off, as (y**2 + 1e-8)**0.25."
+    "differentiate a root whose base passes through zero. Or round it off, as (y**2 + 1e-8)**0.25. "
+    "If an nk.DDE stays on a corner, as relu(1 - x.sum()) does at a total of 1, use compiled=False."
 )
 _MANY_STEPS = (
     "The span is very long for the solution's fastest changes, or for its samples. Check the "

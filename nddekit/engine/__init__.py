@@ -30,6 +30,7 @@ The rest can be read in any order, or skipped:
     crossings   the search for those that a varying delay or a switch makes
     rest        switches that rest on their thresholds
     halts       and those that bring a state to rest there
+    ties        corners whose two sides differ only by rounding
     jumps       what a jump in f adds to the gradient
     causes      which of several jumps at one instant a later one moves with
     parts       and how it moves with them all

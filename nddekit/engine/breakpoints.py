@@ -15,6 +15,7 @@ from .lookups import edges, hold, level_ahead, move, probe, settle
 from .mesh import IMPULSE, NO_JUMP, NO_PIECE, SMOOTH, append_break, resolve
 from .outcome import BAD_DELAY, FUTURE, NO_LOOKUP, OK, OUTSIDE, fail
 from .primitives import LAG_SLOT, SCRATCH_SLOT, inline
+from .ties import is_corner
 
 if TYPE_CHECKING:
     from .work import Work
@@ -79,6 +80,8 @@ def begin_varying(w: Work) -> None:
         s = lookups.at[SCRATCH_SLOT, j]
         w.gauges.origin[j] = s
         w.gauges.travel[j] = 0.0
+        w.gauges.tied[j] = is_corner(w, j)
+        w.gauges.noise[j] = 0.0
         if lookups.varying[j]:
             check_time(w, j, s, w.mesh.start, w.mesh.resolution)
         # A lag that starts from zero reads the solution at once. If α rose slowly, rounding would

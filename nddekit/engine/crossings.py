@@ -19,6 +19,7 @@ from .primitives import SCRATCH_SLOT, Floats, inline, sized
 from .resolution import stage_range
 from .rest import has_just_rested, is_on_edge, is_resting, note_rest
 from .step import first_slot
+from .ties import measure_noise
 
 if TYPE_CHECKING:
     from .work import Work
@@ -64,6 +65,7 @@ def fence(w: Work, n: int) -> None:
     A halt may leave other switches past their thresholds for good, so then they get no such room.
     """
     hold(w, n)
+    measure_noise(w, n)
     probe(w, n, 0.0)
     w.rest.any = 0
     for j in range(w.lookups.count):
@@ -72,8 +74,8 @@ def fence(w: Work, n: int) -> None:
         low, high = edges(w, j)
         if w.crossing.halted == n and w.lookups.eager[j]:
             s = min(max(s, low), high)
-        w.crossing.lowest[j] = min(low, s)
-        w.crossing.highest[j] = max(high, s)
+        w.crossing.lowest[j] = min(low - w.gauges.noise[j], s)
+        w.crossing.highest[j] = max(high + w.gauges.noise[j], s)
         if w.lookups.eager[j] < 0 and s >= low:
             w.crossing.lowest[j] = math.nextafter(low, high)
         if w.lookups.eager[j] > 0 and s <= high:

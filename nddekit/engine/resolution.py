@@ -58,6 +58,8 @@ class Gauges:
 
     origin: Floats = sized("lookups")  # α_j at the start
     travel: Floats = sized("lookups")  # the furthest that it has been from there
+    tied: Ints = sized("lookups")  # whether it may be a corner's mere noise; see `ties`
+    noise: Floats = sized("lookups")
 
 
 def begin_gauges(w: Work) -> None:
@@ -172,7 +174,7 @@ def time_crowding(w: Work, n: int, slot: int, j: int) -> float:
         moved = w.lookups.at[slot + i, j] - origin
         error += moved * (IMPLICIT_E[i] if w.mesh.implicit[n] else float(w.method.e[1 + i]))
         travel = max(travel, abs(moved))
-    allowed = TIME_RTOL * travel + TIME_ROUNDING * abs(origin) + TINY
+    allowed = TIME_RTOL * travel + TIME_ROUNDING * abs(origin) + w.gauges.noise[j] + TINY
     crowded = (abs(error) / allowed) ** (1 / (w.method.error_order + 1))
     if w.gauges.travel[j] == 0:
         return min(crowded, w.mesh.width[n] / (FIRST_STIR * (w.mesh.end - w.mesh.start)))

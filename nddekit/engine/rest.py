@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from .lookups import edges, probe
 from .mesh import NEAR
 from .primitives import SCRATCH_SLOT, Floats, inline, sized
+from .ties import is_corner
 
 if TYPE_CHECKING:
     from .work import Work
@@ -136,8 +137,7 @@ def is_past_corner(w: Work, n: int, u: float) -> bool:
     for j in range(w.lookups.count):
         low = w.crossing.lowest[j]
         high = w.crossing.highest[j]
-        held = w.lookups.eager[j] or w.lookups.event[j] or w.lookups.causal[j]
-        if w.lookups.varying[j] and not held and low < w.rest.opening[j] < high:
+        if is_corner(w, j) and low < w.rest.opening[j] < high:
             s = w.lookups.at[SCRATCH_SLOT, j]
             if s < low or s > high:
                 return True

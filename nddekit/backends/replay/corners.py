@@ -29,11 +29,17 @@ Reader = Callable[[np.ndarray], np.ndarray]  # from n times to the corners' argu
 
 
 def crossings(read: Reader, nodes: np.ndarray, most: int) -> np.ndarray:
-    """The times at which an argument changes sign, unless there are more than `most`."""
+    """The times at which an argument changes sign, unless there are more than `most`.
+
+    One that reaches or leaves zero just on a node counts too: a stage there may get either slope.
+    """
     times = _samples(nodes)
     g = read(times)
     found = np.argwhere(g[:-1] * g[1:] < 0)
-    return _zeros(read, times, g, found if len(found) <= most else found[:0], SECANTS)
+    passed = _zeros(read, times, g, found if len(found) <= most else found[:0], SECANTS)
+    zero = np.pad(g == 0, [(1, 1), (0, 0)], mode="edge")
+    touching = (zero[1:-1] & ~(zero[:-2] & zero[2:])).any(axis=1)
+    return np.append(passed, nodes[touching[::SAMPLES]])
 
 
 def _samples(nodes: np.ndarray) -> np.ndarray:
@@ -102,4 +108,4 @@ def stops(times: np.ndarray, nodes: np.ndarray, lags: list[float], rtol: float) 
     width = np.diff(nodes)[nodes[1:-1].searchsorted(times)]
     margin = min(SLIVER * rtol, WIDEST_SLIVER) * width
     every = np.concatenate([times - margin, times + margin, *(times + lag for lag in lags)])
-    return every[every < nodes[-1]]
+    return every[(nodes[0] < every) & (every < nodes[-1])]
