@@ -76,7 +76,8 @@ class Box:
 
         for q, parameter in enumerate(self.parameters):
             if parameter.moment and any(parameter.chosen):
-                within = rng.uniform(*parameter.moment, count)
+                first, last = parameter.moment
+                within = rng.uniform(first, last, count)
                 z[:, q] = np.where(rng.random(count) < IN_RECORD, within, z[:, q])
 
         keep = [KEEP_MEASURED if p.measured else KEEP_START for p in self.parameters]

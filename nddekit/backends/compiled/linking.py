@@ -78,6 +78,8 @@ class Callee(JITCodeLibrary):
 class Entry(JITCodeLibrary):
     """The code of the function that Python calls."""
 
+    _linking_libraries: list[CodeLibrary]
+
     def finalize(self) -> None:
         """Link all its callees in one go, or each would bring its own copy of those they share."""
         callees = Callee(self._codegen, "callees")
