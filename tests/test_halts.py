@@ -158,3 +158,51 @@ def test_a_queue_that_empties_and_fills_again(service):
     slope = (busy_time(service + 1e-6, end) - busy_time(service - 1e-6, end)) / 2e-6
     assert y.item() == approx(LAG + busy_time(service, end), rel=1e-5)
     assert model.p.grad.item() == approx(slope, rel=1e-4)
+
+
+def leaves(*values):
+    return [torch.tensor(float(value), dtype=torch.float64, requires_grad=True) for value in values]
+
+
+@pytest.mark.parametrize(
+    ("inflow", "lag", "stock", "end"), [(3, 0.5, 1, 4), (3, 0.5, 1, 6), (3, 1, 2, 12)]
+)
+def test_a_stock_that_runs_out_on_a_breakpoint_is_ordered_again(inflow, lag, stock, end):
+    t = np.linspace(0, end, 41)
+    phase = (t - stock) % ((inflow + 1) * lag)
+    refilled = np.minimum((inflow - 1) * (phase - lag), (inflow + 1) * lag - phase).clip(0)
+    model = nk.DDE(lambda t, x, y: inflow * (y <= 0).double() - 1.0 * (x > 0), lag)
+    x = nk.solve(model, float(stock), t).x.detach().numpy()
+    assert x == approx(np.where(t < stock, stock - t, refilled), abs=1e-7)
+
+
+@pytest.mark.parametrize("end", [3.5, 4, 5, 8])
+def test_a_stock_that_runs_out_just_as_its_refill_starts(end):
+    """Whichever comes first, what leaves the first stock reaches the second."""
+    on, stock = leaves(1, 1)
+
+    def field(t, x, y):
+        return torch.stack([4.0 * (t > on) - 1.0 * (x[0] > 0), 1.0 * (y[0] > 0) - 0.5])
+
+    nk.solve(nk.DDE(field, 0.5), stock.expand(2), [0, 3, end]).x[1].sum().backward()
+    assert [on.grad.item(), stock.grad.item()] == approx([-4, 2])
+
+
+@pytest.mark.parametrize("inflow", [1.125, 2])
+def test_an_output_at_the_instant_of_a_refill_has_the_slope_of_one_side(inflow):
+    (on,) = leaves(2)
+    model = nk.DDE(lambda t, x, y: inflow * (t > on) - 1.0 * (x > 0), 2.0)
+    nk.solve(model, 0.5, [0, 2, 4]).x[1].backward()
+    assert on.grad.item() in (approx(0), approx(1 - inflow))
+
+
+def test_a_queue_whose_arrivals_jump_behind_a_corner():
+    """It is empty when the arrivals start at t = 1, and they go on past the end."""
+    (inflow,) = leaves(2)
+
+    def field(t, x, y):
+        return torch.where(x > 0, inflow * (y < 0.5) - 0.6, (inflow * (y < 0.5) - 0.6).relu())
+
+    x = nk.solve(nk.DDE(field, 1.0), 0.5, [0, 2.2]).x[1]
+    x.backward()
+    assert [x.item(), inflow.grad.item()] == approx([1.2 * 1.4, 1.2])

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from .impulses import lean
 from .lookups import edges, hold, probe
+from .mesh import locate
 from .primitives import SCRATCH_SLOT
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 HALTED = 1e-3  # of what it was: a speed or a state that has fallen below this counts as zero
 BEYOND = 4.0  # times the resolution: for so long a g that must pass its threshold runs on
 NEWTON_STEPS = 4
+REACH = 2.0  # times δ
 
 
 def land(w: Work, n: int, k: int, direction: int, speed: float) -> None:
@@ -45,7 +47,7 @@ def land(w: Work, n: int, k: int, direction: int, speed: float) -> None:
     if not (may_rest and lands_exactly(w, n, j, threshold, late, speed)):
         run_on(w, n, late + BEYOND * w.mesh.resolution, False)
     if argument(w, n, j, 0.0) != g:
-        keep_landing(w, n)
+        keep_landing(w, n, late + BEYOND * w.mesh.resolution)
 
 
 def lands_exactly(w: Work, n: int, j: int, threshold: float, late: float, speed: float) -> bool:
@@ -86,10 +88,16 @@ def run_on(w: Work, n: int, late: float, exactly: bool) -> bool:
     return moved
 
 
-def keep_landing(w: Work, n: int) -> None:
-    """Go on from the state that piece n holds. The last step is shifted, to end there too."""
+def keep_landing(w: Work, n: int, late: float) -> None:
+    """Go on from the state that piece n holds. The last steps are shifted, to end there too.
+
+    They reach back well before the crossing, which must not fall in the gap that the shift opens.
+    """
+    mesh = w.mesh
+    first = locate(mesh, mesh.time - REACH * abs(late), mesh.first, n - 1, n - 1)
     for i in w.rows.entries():
-        x = w.mesh.coef[n][0, i]
-        last = w.mesh.coef[n - 1]
-        last[0, i] = last[0, i] + (x - w.step.k[0, i])
+        x = mesh.coef[n][0, i]
+        for piece in range(first, n):
+            coef = mesh.coef[piece]
+            coef[0, i] = coef[0, i] + (x - w.step.k[0, i])
         w.step.k[0, i] = x

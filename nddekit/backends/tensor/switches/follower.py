@@ -37,6 +37,7 @@ FLOAT64_CORNERS = 4096  # or this few in float64, whose tolerance would take a f
 MOST_CORNER_STOPS = 2000  # after which they are let go, since some argument may be mere rounding
 FIRST_LOOK = 8  # the step that is first searched for bumps. So are each double of it, and the last
 BUMP_ROUNDING = 10  # units of the span: a shorter step towards a bump might not move the state
+AT_ONCE = 100  # resolutions, in which a halted state that a throw sets going regains its edge
 IDLE_RETRIES = 200  # beyond two for each entry, with no step between: then the solve cannot go on
 
 
@@ -248,7 +249,7 @@ class Follower:
             self.held = self.register.to_hold(trial(0.0))
             return mesh.time
         part = crossing.high * mesh.width[n]
-        if crossing.low == 0 or part <= mesh.resolution:
+        if crossing.low == 0 or part <= (AT_ONCE if mesh.rough[n] else 1) * mesh.resolution:
             end = mesh.time
         elif part < mesh.width[n] - mesh.resolution:
             end = mesh.time + part
@@ -361,7 +362,7 @@ class Follower:
         self.throws += 1
         if self.throws > MOST_CORNER_STOPS:
             self.register.corners = False
-        if throw.jumped and self.register.gates & due.entries.keys():
+        if throw.jumped and self.register.gates & throw.due.entries.keys():
             self.register.hold_thrown(throw.first, throw.last)
         self.held = self.register.to_hold(throw.last)
         halts.land(w, n, throw, functools.partial(self._read_at, n))

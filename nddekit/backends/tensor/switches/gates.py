@@ -25,11 +25,14 @@ class Gates(Generic[K]):
         For each operation that may jump, the corners on the way to it.
     feeders : dict
         For each switch, the other switches on the way to it, as the wrap is in `y % 3 < 1`.
+    corner_feeders : dict
+        The same for each corner.
     """
 
     def __init__(self) -> None:
         self.before: dict[K, frozenset[K]] = {}
         self.feeders: dict[K, frozenset[K]] = {}
+        self.corner_feeders: dict[K, frozenset[K]] = {}
         self._passed: dict[int, frozenset[K]] = {}  # both kinds, for each tensor
 
     def note(
@@ -42,6 +45,8 @@ class Gates(Generic[K]):
                 self.before[key] = corners
             if switch:
                 self.feeders[key] = passed - corners
+        elif name in ops.CORNERS:
+            self.corner_feeders[key] = passed.intersection(self.feeders)
         if switch or name in ops.CORNERS:
             passed |= {key}
         for x in outputs:

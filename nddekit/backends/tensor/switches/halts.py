@@ -12,6 +12,7 @@ import torch
 
 from nddekit.engine.halts import HALTED, keep_landing, run_on
 from nddekit.engine.lookups import hold
+from nddekit.engine.mesh import resolution_at
 
 from .locating import sliver
 from .reading import Reading, numbers
@@ -58,11 +59,12 @@ def land(w: Any, n: int, throw: Throw, read: Callable[[float], Reading]) -> None
     w.step.new[0] = w.rows.row(throw.last.value.detach())
     w.step.error[0] = w.rows.row((throw.first.value - throw.last.value).detach())
     late = float((short[halted] / before[halted]).max())
-    margin = max(ROUNDING_UNITS * eps * step, w.mesh.resolution)
+    # A delayed reading must tell the crossing from the halt, even at the coarsest resolution.
+    margin = max(ROUNDING_UNITS * eps * step, resolution_at(w.mesh, w.mesh.end))
     for _ in range(MOST_WIDENINGS):
         run_on(w, n, late + margin, False)
         margin *= WIDENING
         if (shortfall(read(0.0))[halted] < 0).all():
             run_on(w, n, late + margin, False)
-            keep_landing(w, n)
+            keep_landing(w, n, late + margin)
             return

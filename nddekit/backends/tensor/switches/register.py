@@ -75,10 +75,11 @@ class Register:
         self._meet_feeders(reading)
 
     def _meet_feeders(self, reading: Reading) -> None:
-        """Hold what feeds a held switch, whose argument would otherwise jump within a step."""
-        for key in self.jumpy & reading.gates.feeders.keys():
+        """Hold what feeds a held switch or gate, whose argument would else jump within a step."""
+        feeders = reading.gates.feeders | reading.gates.corner_feeders
+        for key in (self.jumpy | self.gates) & feeders.keys() & reading.switches.keys():
             most = _most_beside(reading.switches[key])
-            for feeder in reading.gates.feeders[key] & self.suspects.keys():
+            for feeder in feeders[key] & self.suspects.keys():
                 if reading.switches[feeder].level.numel() <= most:
                     del self.suspects[feeder]
                     self.jumpy.add(feeder)

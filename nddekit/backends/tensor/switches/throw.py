@@ -61,6 +61,8 @@ class Throw:
         self.first = self._read(held, due.inside)
         self.last = self.first
         self.slopes = self._slopes(slot) if self.kicking else []
+        if self.kicking and len(due.entries) > 1:
+            due = self.due = due._replace(entries=self._driven() or due.entries)
         for key, entries in due.entries.items():
             self.outside = due.outside
             if self.last is not self.first:  # a switch just thrown may have changed its argument
@@ -70,6 +72,20 @@ class Throw:
                 if key in self.last.switches and key in self.outside.switches:
                     self._flip(key, group)
         self.jumped = bool((self.last.value - self.first.value).abs().max() > register.noise.level)
+
+    def _driven(self) -> dict[Key, np.ndarray]:
+        """Those that the clock or the past throws. They go first, and may turn the others back."""
+
+        def reads_state(key: Key) -> bool:
+            switch = self.first.switches.get(key)
+            if not (switch and switch.form.argument.requires_grad):
+                return False
+            g = switch.form.argument.flatten()[self.due.entries[key]].sum()
+            x = self.first.arguments[1]
+            (slope,) = torch.autograd.grad(g, x, retain_graph=True, allow_unused=True)
+            return slope is not None and bool(slope.any())
+
+        return {key: due for key, due in self.due.entries.items() if not reads_state(key)}
 
     def _past_gates(self, held: Levels) -> Sequence[Tensor]:
         """Arguments at which no gate is exactly on its edge, where its two branches would agree."""
