@@ -206,3 +206,21 @@ def test_a_queue_whose_arrivals_jump_behind_a_corner():
     x = nk.solve(nk.DDE(field, 1.0), 0.5, [0, 2.2]).x[1]
     x.backward()
     assert [x.item(), inflow.grad.item()] == approx([1.2 * 1.4, 1.2])
+
+
+@pytest.mark.parametrize("wait", [0, 0.4, 1.5], ids=["as it runs out", "while empty", "refilling"])
+@pytest.mark.parametrize(
+    ("inflow", "lag", "stock"), [(3, 0.5, 1.0), (2, 1, 1.0), (3.3, 0.91, 0.77)]
+)
+def test_a_stock_is_ordered_again_in_a_longer_solve_that_continues(inflow, lag, stock, wait):
+    (tau,) = leaves(lag)
+    model = nk.DDE(lambda t, x, y: inflow * (y <= 0).double() - 1.0 * (x > 0), tau)
+    first = nk.solve(model, stock, [0, stock + wait * lag])
+    x = nk.solve(model, first, [stock + wait * lag, stock + 1.8 * lag, 30]).x[1]
+    x.backward()
+    assert [x.item(), tau.grad.item()] == approx([(inflow - 1) * 0.8 * lag, 1 - inflow])
+
+
+def test_steps_do_not_creep_up_on_a_jump_that_lies_on_a_breakpoint():
+    model = nk.DDE(lambda t, x, y: 0 * y - 1.0 * (x > 0), 0.5)
+    assert nk.solve(model, 1.0, [0, 1.4]).steps < 20

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 
 from .impulses import lean
 from .lookups import edges, hold, probe
-from .mesh import locate
 from .primitives import SCRATCH_SLOT
 
 if TYPE_CHECKING:
@@ -94,7 +93,9 @@ def keep_landing(w: Work, n: int, late: float) -> None:
     They reach back well before the crossing, which must not fall in the gap that the shift opens.
     """
     mesh = w.mesh
-    first = locate(mesh, mesh.time - REACH * abs(late), mesh.first, n - 1, n - 1)
+    first = n
+    while first > mesh.first and mesh.time - mesh.left[first] <= REACH * abs(late):
+        first -= 1
     for i in w.rows.entries():
         x = mesh.coef[n][0, i]
         for piece in range(first, n):

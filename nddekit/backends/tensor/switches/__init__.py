@@ -11,6 +11,7 @@ the same gradient as in `nddekit.engine.jumps`.
     gates       corners behind which f may jump
     quotients   those that are signs, and those that may hide a jump
     locating    when an entry first leaves its cell
+    seams       or has left it between two steps
     evidence    whether f really jumps there, as it does not for `where(h > 0, h, 0)`
     rests       crossings that only seem to have a speed
     register    which switches are held

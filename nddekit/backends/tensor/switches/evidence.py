@@ -21,6 +21,9 @@ EARLY_PASSES = 2  # until then a small switch is tested on rejected steps too, w
 ROUNDING_UNITS = 30  # by which f may change without that being a jump
 STEEPEST = 100  # times its mean slope in the step: a change of f that is no steeper is no jump
 
+# A jump just on a step's end spoils the last stages, so that its polynomial gets there only later.
+OVERRUN = 1.5  # of a rejected step
+
 ZOOMS = 12  # halvings of a step that a hidden jump must outlast
 SURE_ZOOMS = 3  # or this many, if f is then undefined
 PERSISTENCE = 0.7  # at each, a jump keeps its size, a corner halves, and a smooth bend quarters
@@ -48,11 +51,13 @@ class Suspect:
         self.small = size <= SMALL
         self.tests = 0
         self.passes = 0
+        self.accurate = True  # whether the trial step is
         self.wait = 0  # trial steps until the next test
         self.corners: list[float] = []  # the fractions of the step at which the last test passed
 
     def due(self, accurate: bool) -> bool:
         """Count a trial step, and say whether to test on it."""
+        self.accurate = accurate
         if self.small:
             return accurate or self.passes < EARLY_PASSES
         self.wait -= 1
@@ -88,7 +93,9 @@ class Suspect:
     def _jumps_at(self, trial: Trial, entry: int, noise: float) -> bool:
         moment = sliver(torch.finfo(trial(0.0).value.dtype).eps)
         # Rounding may put a crossing between the end of this step and the start of the next.
-        crossing = Search(trial, [self.key], entry).first([1 + moment])
+        crossing = Search(trial, [self.key], entry).first(
+            [1 + moment if self.accurate else OVERRUN]
+        )
         if crossing is None:
             return False
         # The crossing may have been placed just on zero, where heaviside(g, 0) has yet to jump.
@@ -97,8 +104,9 @@ class Suspect:
         slope = max(largest(trial(theta).value - trial(0.0).value) for theta in (0.5, 1.0))
         if jump > noise + STEEPEST * slope * (beyond - crossing.low):
             return True
-        self.passes += 1
-        self.corners.append(crossing.high)
+        if crossing.high <= 1 + moment:
+            self.passes += 1
+            self.corners.append(crossing.high)
         return False
 
 

@@ -21,7 +21,7 @@ from nddekit.engine.work import Work
 
 from ..loops import integrate
 from ..surroundings import NOTHING, Dice
-from . import halts, jump_terms, pulses
+from . import halts, jump_terms, pulses, seams
 from .evidence import hidden_jump, largest
 from .handover import still_near
 from .locating import Search, Trial, sliver
@@ -76,6 +76,8 @@ class Follower:
         self.stale_plan = False  # whether the step's end was planned before its start was a break
         self.throws = 0  # in this march
         self.due: Due | None = None
+        self.ending: seams.Ending | None = None  # of the trial step
+        self.ended: seams.Ending | None = None  # of the step before
         self.shares: list[jump_terms.Share] = []  # of the kick that is being recorded
         self.kick_steps: list[int] = []
         self.before_jump: Reading | None = None
@@ -183,7 +185,7 @@ class Follower:
             before = None
         reading = self.before_jump = self._read(arguments, self.held, before=before)
         self.held = self.register.to_hold(reading)
-        self.due = None
+        self.due = self.ending = self.ended = None
         return reading.value
 
     def crowding(self) -> float:
@@ -204,7 +206,7 @@ class Follower:
 
     def _search(self, n: int, end: float, accurate: bool) -> float:
         mesh = self.w.mesh
-        self.due = None
+        self.due = self.ending = None
         if self.stale_plan:
             self.stale_plan = False
             if mesh.time + self.w.lookups.shortest < end:
@@ -222,6 +224,8 @@ class Follower:
             return mesh.time
         switches = trial(0.0).switches.items()
         self.seen_in[n] = {key: s.level for key, s in switches if not s.form.corner}
+        if self.ended:
+            self._hold_slipped(self.ended, trial)
         for suspect in suspects:
             self.register.test(suspect, trial, functools.partial(self._at_end, trial))
         followed = self.register.to_hold(trial(0.0))
@@ -243,7 +247,15 @@ class Follower:
         self.register.watch_rests(trial, [*self.held, *(s.key for s in suspects)], end)
 
         crossing = Search(trial, list(self.held)).first(corners) if self.held else None
+        found_at_once = crossing is not None and crossing.low == 0
+        if self.ended and not found_at_once:
+            self.due = seams.overdue(self.ended, trial, list(self.held), mesh.time)
+            if self.due:
+                return mesh.time
+        segments = self.w.lookups.segment.copy()
         if crossing is None:
+            if self.held or suspects:
+                self.ending = seams.Ending(trial(1.0), segments)
             return end
         if self.register.slides(crossing, trial):
             self.held = self.register.to_hold(trial(0.0))
@@ -257,8 +269,18 @@ class Follower:
         beyond = outside
         if self.register.gates:
             beyond = trial(crossing.high + sliver(torch.finfo(self.w.rows.dtype).eps))
-        self.due = Due(end, crossing.entries, trial(crossing.low), outside, beyond.arguments)
+        inside = trial(crossing.low)
+        self.due = Due(end, crossing.entries, inside, outside, beyond.arguments, segments)
+        self.ending = seams.Ending(outside, segments)
         return end
+
+    def _hold_slipped(self, ended: seams.Ending, trial: Trial) -> None:
+        """Hold the suspects at which f has jumped since the last step."""
+        register = self.register
+        if missed := seams.slipped(ended, trial, list(register.suspects)):
+            before = self._read(ended.reading.arguments, self.held, whole=False)
+            if largest(before.value - trial(0.0).value) > register.noise.level:
+                register.hold_late(missed)
 
     def _step_to_surprise(self, n: int, trial: Trial, corners: Sequence[float]) -> float | None:
         """A shorter step to try, if f does something between the stages of step n."""
@@ -291,6 +313,7 @@ class Follower:
         if levels.keys().isdisjoint(held):
             return False
         self.held = held
+        self.ended = seams.Ending(before, self.w.lookups.segment.copy(), earlier=True)
         return True
 
     def look_for_bumps(self, n: int, end: float) -> None:
@@ -338,9 +361,11 @@ class Follower:
             self.seen_in.clear()
             self.kick_steps.clear()
             self.register.begin_march()
-            self.before_jump = None
+            self.before_jump = self.ending = self.ended = None
         elif self.due and self.due.time == self.w.mesh.time:
             self._throw(n, self.due)
+        if n > self.step:
+            self.ended = self.ending
         self.step = n
         self.due = None
         self.held_in[n] = self.held
@@ -352,7 +377,10 @@ class Follower:
             self.opening = self.opening or self.held
         slot = -1 - len(self.kick_steps)
         hold(w, n)
+        segments = w.lookups.segment
+        w.lookups.segment = due.segments
         probe_into(w, slot, n, 0.0)
+        w.lookups.segment = segments
         throw = Throw(self.register, self._read, self.held, due, slot)
         if throw.shares:
             self.shares = throw.shares

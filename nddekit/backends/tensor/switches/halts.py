@@ -27,7 +27,8 @@ def land(w: Any, n: int, throw: Throw, read: Callable[[float], Reading]) -> None
     """Mend the state, if the throw at the start of step n halts an entry. `read` probes piece n."""
     thrown = {key: throw.last.switches.get(key) for key in throw.due.entries}
     switches = {key: s for key, s in thrown.items() if s and not (s.clock or s.form.corner)}
-    if not (switches and throw.jumped and n > w.mesh.first):
+    begun = throw.register.continued or n > w.mesh.first
+    if not (switches and throw.jumped and begun):
         return
 
     def shortfall(reading: Reading) -> np.ndarray:

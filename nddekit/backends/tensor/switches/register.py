@@ -138,7 +138,7 @@ class Register:
 
     def test(self, suspect: Suspect, trial: Trial, at_end: Callable[[Levels], Tensor]) -> None:
         """Test a switch, and hold it from now on if f jumps there."""
-        if not suspect.jumps(trial, at_end, self.noise.level):
+        if suspect.key in self.jumpy or not suspect.jumps(trial, at_end, self.noise.level):
             return
         del self.suspects[suspect.key]
         switch = trial(0.0).switches[suspect.key]
@@ -156,6 +156,14 @@ class Register:
             if not torch.equal(before.switches[key].level, after.switches[key].level):
                 self.late |= self.suspects.pop(key).tests > 0
                 self.jumpy.add(key)
+
+    def hold_late(self, keys: Iterable[Key]) -> None:
+        """Hold suspects at which f has just jumped unseen, and solve again."""
+        if self.w.options.tracking and not self.random:
+            for key in keys:
+                del self.suspects[key]
+                self.jumpy.add(key)
+                self.late = True
 
     def due(self, accurate: bool) -> list[Suspect]:
         """The suspects to test on this trial step."""

@@ -1,7 +1,7 @@
 """Throwing switches: their new levels, and the size of each jump that f makes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ class Due(NamedTuple):
     inside: Reading
     outside: Reading
     beyond: Sequence[Tensor]  # the field's arguments a little later still
+    segments: Mapping[
+        int, int
+    ]  # that the lookups read, as one may pass a breakpoint at that very time
 
 
 class Throw:
