@@ -17,6 +17,7 @@ the same gradient as in `nddekit.engine.jumps`.
     register    which switches are held
     squeeze     which steps may have passed over a jump that no operation shows
     pulses      how far the functions of time move in a step
+    lookout     what the stages of a step may have passed over
     throw       the new levels at a crossing, and the size of the jump
     halts       states that a throw brings to rest on a threshold
     jump_terms  what a jump adds to the gradient

@@ -25,11 +25,10 @@ class FollowedField(Field):
             return end
         time = self.follower.first_switch(n, end, accurate) if self.follower.active else end
         if accurate and time == end and not self.follower.due:
-            self.follower.check_step(n)
-            self.follower.look_for_bumps(n, end)
+            self.follower.check_step(n, end)
         return time
 
     def read_gauges(self, t: float, z: Bank, values: Floats) -> None:
         """The engine sees one gauge, a phase that moves as far as the worst of the field's."""
         assert self.follower is not None
-        values[0] = PHASE_STEP * self.follower.crowding()
+        values[0] = PHASE_STEP * self.follower.lookout.crowding(self.follower.latest)

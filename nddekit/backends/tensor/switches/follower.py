@@ -1,4 +1,4 @@
-"""Following a field's switches and its functions of time through a solve."""
+"""Following a field's switches through a solve."""
 
 import contextlib
 import functools
@@ -11,23 +11,21 @@ import torch
 from torch import Tensor
 
 from nddekit.engine.breakpoints import record_break
-from nddekit.engine.control import SAFETY
 from nddekit.engine.lookups import hold, probe, probe_into, unprobe
 from nddekit.engine.mesh import NO_JUMP, TERMS, locate
 from nddekit.engine.outcome import CRAWLING, DEEP, NO_LOOKUP, SLIDING, STEP_LIMIT, fail
 from nddekit.engine.primitives import FIRST_SLOT, LAG_SLOT, SCRATCH_SLOT
-from nddekit.engine.resolution import SHORTEST
 from nddekit.engine.work import Work
 
 from ..loops import integrate
 from ..surroundings import NOTHING, Dice
 from . import halts, jump_terms, pulses, seams
-from .evidence import hidden_jump, largest
+from .evidence import largest
 from .handover import still_near
 from .locating import Search, Trial, sliver
+from .lookout import Lookout
 from .reading import Levels, Reading
-from .register import HIDDEN, Register
-from .squeeze import Squeeze
+from .register import Register
 from .throw import Due, Throw
 
 WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is negative.
@@ -35,8 +33,6 @@ WITNESS_SLOT = LAG_SLOT  # a call in this slot holds no switch. A kick's slot is
 FEW_CORNERS = 256
 FLOAT64_CORNERS = 4096  # or this few in float64, whose tolerance would take a far finer mesh
 MOST_CORNER_STOPS = 2000  # after which they are let go, since some argument may be mere rounding
-FIRST_LOOK = 8  # the step that is first searched for bumps. So are each double of it, and the last
-BUMP_ROUNDING = 10  # units of the span: a shorter step towards a bump might not move the state
 AT_ONCE = 100  # resolutions, in which a halted state that a throw sets going regains its edge
 IDLE_RETRIES = 200  # beyond two for each entry, with no step between: then the solve cannot go on
 
@@ -64,7 +60,6 @@ class Follower:
         self.slot = WITNESS_SLOT
         self.active = True
         self.surveyed = False
-        self.bumpy = False  # whether a function of the state may prove steep
 
         self.held: Levels = {}
         self.held_in: dict[int, Levels] = {}  # each step
@@ -86,9 +81,7 @@ class Follower:
         """Serve this solve."""
         self.w = w
         self.register = Register(w, self.corners, self.handover is not None)
-        self.spread = pulses.Spread()
-        self.sampler = pulses.Sampler(w)
-        self.squeeze = Squeeze(w)
+        self.lookout = Lookout(w, self.register)
         w.field.gauges = int(w.method.adaptive)
 
     def integrate(self) -> None:
@@ -145,10 +138,7 @@ class Follower:
         self.register.random = self.dice.thrown()
         self.checkpointed = bool(reading.checkpointed)
         self.register.meet(reading)
-        self.bumpy = self.w.method.adaptive and bool(reading.bumps)
-        forced = self.w.method.adaptive and (
-            reading.gauges or reading.has_root or reading.blind_to_time or self.spread.wake(reading)
-        )
+        forced = self.lookout.survey(reading)
         if not (forced or any(s.clock or s.level.numel() == 1 for s in reading.switches.values())):
             self.w.field.gauges = 0  # as no `if` can lead to a function of time later on
         self.active = bool(
@@ -187,14 +177,6 @@ class Follower:
         self.held = self.register.to_hold(reading)
         self.due = self.ending = self.ended = None
         return reading.value
-
-    def crowding(self) -> float:
-        """How far the gauges have moved in this pass over the stages, over how far they may."""
-        fresh = self.w.gauges.low[0] == math.inf
-        mesh = self.w.mesh
-        shortest = BUMP_ROUNDING * torch.finfo(self.w.rows.dtype).eps * (mesh.end - mesh.start)
-        finest = mesh.width[mesh.count] / shortest
-        return self.spread.widen(self.latest, fresh, self.register.rooted, finest)
 
     def first_switch(self, n: int, end: float, accurate: bool) -> float:
         """See `Field.first_switch`. The step's own start means that it must be tried again."""
@@ -240,7 +222,7 @@ class Follower:
         windowed = self.w.method.adaptive and trial(0.0).windowed
         flips = [theta for s in suspects if windowed for theta in s.corners]
         samples = sorted([*corners, *pulses.window_samples(flips)])
-        if shorter := self._step_to_surprise(n, trial, samples):
+        if shorter := self.lookout.step_to_surprise(n, trial, samples):
             self.w.control.h = shorter
             return mesh.time
         self.register.inspect(trial)
@@ -282,18 +264,6 @@ class Follower:
             if largest(before.value - trial(0.0).value) > register.noise.level:
                 register.hold_late(missed)
 
-    def _step_to_surprise(self, n: int, trial: Trial, corners: Sequence[float]) -> float | None:
-        """A shorter step to try, if f does something between the stages of step n."""
-        w = self.w
-        h = w.mesh.width[n]
-        if self.register.blind_to_time:
-            theta = pulses.first_surprise(w, n, trial, self.sampler.fractions(n))
-            if theta:
-                self.register.late |= self.sampler.refine(n, trial, theta)
-                return max(min(theta, SAFETY) * h, SAFETY * self.sampler.spacing)
-        theta = pulses.first_surprise(w, n, trial, corners) if corners else None
-        return min(theta, SAFETY) * h if theta and theta * h > w.mesh.resolution else None
-
     def _take_over(self, handover: Levels, start: Reading) -> bool:
         """Hold the levels that the earlier solve left, where f depends on them. Say if any are."""
         self.handover = {}
@@ -316,32 +286,12 @@ class Follower:
         self.ended = seams.Ending(before, self.w.lookups.segment.copy(), earlier=True)
         return True
 
-    def look_for_bumps(self, n: int, end: float) -> None:
-        """Solve again if a function of the state has levelled off, and may hide a narrow bump.
-
-        A steep one is level nearly everywhere, so it is enough to look now and then.
-        """
-        w = self.w
-        steps = n + 1 - w.mesh.first
-        due = (steps >= FIRST_LOOK and steps.bit_count() == 1) or end == w.mesh.last
-        if due and self.bumpy and self.spread.wake(self._read_at(n, 1.0)):
+    def check_step(self, n: int, end: float) -> None:
+        """Look over a step that is about to be accepted. If it shows a bump, solve again."""
+        self.lookout.look_for_jump(n, self._read_at)
+        if self.lookout.finds_bump(n, end, self._read_at):
             self.register.late = self.active = True
-            w.field.gauges = 1
-
-    def check_step(self, n: int) -> None:
-        """Look for a jump that no operation shows, in a step that is about to be accepted."""
-        register = self.register
-        if not (register.taped and self.w.method.adaptive) or register.lost:
-            return
-        on_root = register.rooted and self.w.mesh.width[n] < 2 * SHORTEST * self.w.mesh.resolution
-        if self.squeeze.suspicious(n) and not on_root:
-            # Time stands still, since a jump at a fixed time adds nothing to the gradient.
-            trial = functools.cache(functools.partial(self._read_at, n, pace=0.0))
-            register.noise.take_in(trial)
-            # Rounding is magnified where f is steep, as it may be in so short a step.
-            noise = register.noise.level / sliver(torch.finfo(self.w.rows.dtype).eps)
-            if hidden_jump(trial, noise):
-                register.lose(HIDDEN)
+            self.w.field.gauges = 1
 
     def _read_at(self, n: int, theta: float, pace: float = 1.0) -> Reading:
         mesh = self.w.mesh
